@@ -1,0 +1,52 @@
+"""minigen: a small Llama engine on MLX whose output always matches a regular expression or a JSON Schema."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from minigen import device as _device
+from minigen.errors import ConstraintError, MinigenError, ModelError, RequestError
+
+if TYPE_CHECKING:
+    from minigen.constraint.guide import Guide
+    from minigen.constraint.kinds import Choice, JsonSchema, Regex
+    from minigen.engine.engine import Engine, load
+    from minigen.engine.request import Request, Result
+    from minigen.text.vocabulary import Vocabulary
+
+__all__ = [
+    "Choice",
+    "ConstraintError",
+    "Engine",
+    "Guide",
+    "JsonSchema",
+    "MinigenError",
+    "ModelError",
+    "Regex",
+    "Request",
+    "RequestError",
+    "Result",
+    "Vocabulary",
+    "load",
+]
+
+# Each name is imported on first use, so that `import minigen` and `minigen --help` load no model code.
+_HOMES = {
+    "Guide": "constraint.guide",
+    **dict.fromkeys(["Choice", "JsonSchema", "Regex"], "constraint.kinds"),
+    **dict.fromkeys(["Engine", "load"], "engine.engine"),
+    **dict.fromkeys(["Request", "Result"], "engine.request"),
+    "Vocabulary": "text.vocabulary",
+}
+
+_device.preload_openblas()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minigen' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"minigen.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

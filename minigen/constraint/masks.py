@@ -1,0 +1,280 @@
+"""Which tokens a state allows.
+
+A state is a stack of lexemes: a string's inside, whitespace, a key. What a lexeme does with the vocabulary does not
+depend on what follows it. So each is walked once, for all schemas, giving the tokens that stay inside it and a
+small trie of the tokens that run past its end; the next lexeme walks that trie. A new state costs a few lookups,
+and a wide lexeme that has not been seen before costs milliseconds.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from minigen.constraint import charset
+from minigen.constraint.cache import allowance, memo
+from minigen.constraint.distinct import Distinct, Sequel
+from minigen.constraint.endings import ANY_BYTES, Endings
+from minigen.constraint.spelling import Spelled, Style, spelled
+from minigen.constraint.terms import (
+    EMPTY,
+    EPSILON,
+    And,
+    Cat,
+    Lazy,
+    Or,
+    Term,
+    all_of,
+    any_of,
+    as_length,
+    derive,
+    expansion,
+    first_sets,
+    follow,
+    length,
+    parts_of,
+    sequence,
+)
+from minigen.constraint.tokensets import Columns, SortedTokens, Trie
+from minigen.text.vocabulary import Vocabulary
+
+WIDE_NODES = 1500  # a trie walk that passes this many nodes starts again by columns
+WIDE_BYTES = 20  # and a state with this many edges out does not try the trie at all
+CACHED_MASKS = 256
+
+
+class Block:
+    """The tokens that end inside one lexeme: a few as `ids`, or many as `bits` (see `Columns`)."""
+
+    def __init__(self, lexeme: Term, ids: frozenset[int] = frozenset(), bits: int = 0) -> None:
+        self.lexeme, self.ids, self.bits = lexeme, ids, bits
+        allowance.spend(40 * len(ids) + bits.bit_length() // 7)
+
+
+class Walk(NamedTuple):
+    """What a term does with the tokens of a trie."""
+
+    blocks: frozenset[Block] = frozenset()
+    exits: tuple[Trie, ...] = ()  # tokens that pass the term's end with bytes to spare
+    suspects: frozenset[int] = frozenset()  # tokens that may repeat a distinct value, to be checked one by one
+
+
+class Masker:
+    """The masks of one vocabulary. Use `masker_for`, so that its work is shared."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.texts, self.eos_ids = vocabulary.tokens, vocabulary.eos_ids
+        self.longest = max(map(len, self.texts))
+        self._sorted = SortedTokens(self.texts)
+        whole = [(0, len(self._sorted.ids), 0)] if self._sorted.ids else []
+        self.root = Trie(self._sorted, whole.copy)
+        self._columns = Columns(self._sorted, len(self.texts))
+        alphabet = frozenset(text[0] for text in self.texts if len(text) == 1)
+        self.endings = ANY_BYTES if len(alphabet) == 256 else Endings(alphabet)
+        self._walk = memo(self._find_walk)
+        self._recipe = memo(self._find_recipe)
+        self._array = functools.lru_cache(maxsize=CACHED_MASKS)(self._build_array)
+        self._flags = functools.lru_cache(maxsize=32)(self._find_flags)
+
+    def mask(self, state: Term, with_repeats: bool = False) -> mx.array:
+        """`with_repeats` also lets through tokens that would repeat a distinct value."""
+        return self._array(*self._recipe(state, with_repeats))
+
+    def advance(self, state: Term, token: int) -> Term:
+        """The state after a token, or EMPTY if the mask forbids it."""
+        if token in self.eos_ids:
+            return EPSILON if state.nullable else EMPTY
+        following = follow(state, self.texts[token]) if self.texts[token] else EMPTY
+        return following if self.endings.of(following) else EMPTY
+
+    def mask_where(self, state: Term, accept: Callable[[int], bool]) -> mx.array:
+        """The mask, less the tokens that `accept` turns down. Of many tokens with one effect, it is asked about one."""
+        blocks, banned, complete = self._recipe(state, False)
+        bits = 0
+        for block in blocks:
+            for group in self._columns.run(block.lexeme)[0].values() if block.bits else ():
+                shortest = self._sorted.ids[self._columns.order[group.bit_length() - 1]]
+                bits |= group & block.bits if accept(shortest) else 0
+        ids = filter(accept, frozenset().union(*(block.ids for block in blocks)))
+        return self._build_array([Block(EMPTY, frozenset(ids), bits)], banned, complete)
+
+    def _find_recipe(self, state: Term, with_repeats: bool) -> tuple[frozenset[Block], frozenset[int], bool]:
+        blocks, _, suspects = self._walk(state, self.root)
+        checked = () if with_repeats else suspects
+        banned = frozenset(token for token in checked if self.advance(state, token) is EMPTY)
+        return blocks, banned, state.nullable
+
+    def _build_array(self, blocks: Iterable[Block], banned: frozenset[int], complete: bool) -> mx.array:
+        wide = frozenset(block for block in blocks if block.bits)
+        flags = bytearray(self._flags(wide) if wide else len(self.texts))
+        for block in blocks:
+            for token in block.ids:
+                flags[token] = 1
+        for token in banned:
+            flags[token] = 0
+        for token in self.eos_ids:
+            flags[token] = complete
+        return mx.array(memoryview(flags).cast("?"))
+
+    def _find_flags(self, blocks: frozenset[Block]) -> bytes:
+        return self._columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks)))
+
+    def _find_walk(self, term: Term, trie: Trie) -> Walk:
+        if not self.endings.of(term):
+            return Walk()
+        if isinstance(term, Cat):
+            return self._walk_in_turn(sequence(term), trie)
+        if isinstance(term, Or):
+            return self._walk_options(term, trie)
+        if isinstance(term, Distinct):
+            return self._walk_distinct(term, trie)
+        if isinstance(term, Lazy) and not isinstance(term, Spelled):
+            return self._walk(expansion(term), trie)
+        if isinstance(term, Spelled) and (simpler := self._without_far_limits(term)) is not term:
+            return self._walk(simpler, trie)
+        return self._walk_lexeme(term, trie)
+
+    def _walk_in_turn(self, terms: Iterable[Term], trie: Trie) -> Walk:
+        walks: list[Walk] = []
+        tries: Iterable[Trie] = [trie]
+        for term in terms:
+            latest = [self._walk(term, trie) for trie in tries]
+            walks += latest
+            if not (tries := {trie for walk in latest for trie in walk.exits}):
+                break
+        return _union(walks, tries)
+
+    def _walk_options(self, term: Or, trie: Trie) -> Walk:
+        walks = [self._walk(part, trie) for part in term.parts if not first_bytes(part).isdisjoint(trie.children)]
+        exits = {trie for walk in walks for trie in walk.exits} | ({trie} if term.nullable else set())
+        blocks, _, suspects = _union(walks, ())
+        if suspects:  # a token that another option allows outright needs no check
+            suspects = suspects.difference(*(block.ids for walk in walks if not walk.suspects for block in walk.blocks))
+        return Walk(blocks, tuple(exits), suspects)
+
+    def _walk_distinct(self, term: Distinct, trie: Trie) -> Walk:
+        """Walk as if any value would do. Suspect the tokens that spell a value that is taken, or needed later."""
+        rest = term.sequel.after(None)
+        needed = self._values_needed(term.value, term.sequel, trie)
+        suspects = self._tokens_along(term.value, any_of(term.taken, follow(needed, term.text)), trie)
+        blocks, exits, nested = self._walk_in_turn([term.value, rest], trie)
+        return Walk(blocks, exits, nested | suspects if nested else suspects)
+
+    @memo
+    def _values_needed(self, value: Term, sequel: Sequel, trie: Trie) -> Term:
+        """The values in the known endings of the container, wherever a token that runs past `value` may stop."""
+        rest = sequel.after(None)
+        texts = {ending.text() for ending in [self.endings.of(rest)] if ending}
+        stack = [(exit, rest, b"") for exit in self._walk(value, trie).exits]
+        while stack:
+            node, state, text = stack.pop()
+            for byte, child, target in _steps(node, state):
+                longer = text + bytes([byte])
+                stack.append((child, target, longer))
+                if b"," in longer and (ending := self.endings.of(target)):
+                    texts.add(longer + ending.text())
+        return any_of(*map(sequel.values_in, sorted(texts)))
+
+    @memo
+    def _tokens_along(self, value: Term, spellings: Term, trie: Trie) -> frozenset[int]:
+        found: list[int] = []
+        stack = [(trie, value, spellings)]
+        while stack:
+            node, value, spellings = stack.pop()
+            if spellings.nullable:
+                found += node.everything()
+                continue
+            for byte, child, target in _steps(node, spellings):
+                if (rest := derive(value, byte)) is not EMPTY:
+                    stack.append((child, rest, target))
+                    if rest is not value:  # a state that loops has endless ways to differ
+                        found += child.ended
+        allowance.spend(40 * len(found))
+        return frozenset(found)
+
+    def _without_far_limits(self, term: Spelled) -> Term:
+        """Drop a length limit that no single token can reach, so that a long string's states share one walk."""
+        *others, last = parts_of(term.text, And)
+        limit, reach = as_length(last), self.longest + 1
+        if not limit or (limit.high < reach and limit.low < reach):
+            return term
+        if not others:
+            return spelled(length(min(limit.low, reach)), term.style)
+        if limit.low == 0 and self._room_needed(all_of(*others), term.style) + reach <= limit.high:
+            return spelled(all_of(*others), term.style)
+        return term
+
+    @memo
+    def _room_needed(self, text: Term, style: Style) -> int:
+        """The longest ending that a token can leave in a string."""
+        endings = map(self.endings.of, self._columns.run(spelled(text, style))[0])
+        return max((ending.size for ending in endings if ending), default=0)
+
+    def _walk_lexeme(self, lexeme: Term, trie: Trie) -> Walk:
+        if trie is self.root and len(first_bytes(lexeme)) >= WIDE_BYTES:
+            return self._walk_columns(lexeme)
+        ends: dict[Term, list[int]] = {}
+        exits = []
+        nodes = [(trie, lexeme)]
+        for node, state in nodes:
+            if len(nodes) > WIDE_NODES and trie is self.root:
+                return self._walk_columns(lexeme)
+            for _, child, target in _steps(node, state):
+                if child.ended:
+                    ends.setdefault(target, []).extend(child.ended)
+                if child.children:
+                    nodes.append((child, target))
+                    if target.nullable:
+                        exits.append(child)
+        ids = frozenset(token for state, tokens in ends.items() if self.endings.of(state) for token in tokens)
+        if len(exits) > 1:
+            exits = [Trie(self._sorted, [span for node in exits for span in node.spans()].copy)]
+        return Walk(frozenset([Block(lexeme, ids)] if ids else []), (*exits, *[trie] * lexeme.nullable))
+
+    def _walk_columns(self, lexeme: Term) -> Walk:
+        ends, exits = self._columns.run(lexeme)
+        bits = functools.reduce(operator.or_, (tokens for state, tokens in ends.items() if self.endings.of(state)), 0)
+        allowance.spend(sum(tokens.bit_length() // 7 for _, tokens in exits))
+
+        def spans() -> Iterator[tuple[int, int, int]]:
+            return ((index, index + 1, column) for column, tokens in exits for index in self._columns.indices(tokens))
+
+        tries = [Trie(self._sorted, spans)] * bool(exits) + [self.root] * lexeme.nullable
+        return Walk(frozenset([Block(lexeme, bits=bits)]), tuple(tries))
+
+
+def _union(walks: list[Walk], exits: Iterable[Trie]) -> Walk:
+    blocks: frozenset[Block] = frozenset().union(*[walk.blocks for walk in walks])
+    suspects: frozenset[int] = frozenset().union(*[walk.suspects for walk in walks])
+    allowance.spend(40 * (len(blocks) + len(suspects)))
+    return Walk(blocks, tuple(exits), suspects)
+
+
+def _steps(node: Trie, state: Term) -> list[tuple[int, Trie, Term]]:
+    """The edges that a trie node and a state have in common."""
+    children = node.children
+    shared = children.keys() & first_bytes(state)
+    return [(byte, children[byte], target) for byte in shared if (target := derive(state, byte)) is not EMPTY]
+
+
+@memo
+def first_bytes(state: Term) -> frozenset[int]:
+    """Every byte that may come next, and perhaps some that lead nowhere."""
+    return _members(first_sets(state))
+
+
+@memo
+def _members(charsets: frozenset[charset.Charset]) -> frozenset[int]:
+    return frozenset(byte for symbols in charsets for span in charset.ranges(symbols) for byte in range(*span))
+
+
+_maskers: "weakref.WeakKeyDictionary[Vocabulary, Masker]" = weakref.WeakKeyDictionary()
+
+
+def masker_for(vocabulary: Vocabulary) -> Masker:
+    if vocabulary not in _maskers:
+        _maskers[vocabulary] = Masker(vocabulary)
+    return _maskers[vocabulary]

@@ -1,0 +1,189 @@
+"""From a formula about numbers to a term over their decimal digits.
+
+A number must be valid as the decimal that was written and also as the double that a parser makes of it. Rounding
+keeps order, so inclusive bounds are safe as they are, and an exclusive one moves to the next double. Where
+rounding could change a verdict in any other way, a fraction is held to the 15 digits that a double preserves.
+"""
+
+import math
+import sys
+from collections.abc import Iterable
+from decimal import Decimal
+
+from minigen.constraint import charset
+from minigen.constraint.cache import memo
+from minigen.constraint.charset import Charset
+from minigen.constraint.pattern import parse_python
+from minigen.constraint.schema.logic import facts, rewrite
+from minigen.constraint.schema.strings import only_listed
+from minigen.constraint.terms import (
+    ANYTHING,
+    EMPTY,
+    EPSILON,
+    And,
+    Term,
+    Words,
+    all_of,
+    any_of,
+    cat,
+    chars,
+    literals,
+    negate,
+    parts_of,
+    repeat,
+    words,
+)
+
+MAX_DIGITS = 20  # on each side of the point, unless the schema's own numbers need more
+
+DIGIT = chars(charset.span(48, 57))
+MINUS, POINT, ZERO = literals("-"), literals("."), literals("0")
+UNSIGNED = cat(DIGIT, ANYTHING)
+FREE_NUMBER = parse_python(r"-?(0|[1-9]\d{0,19})(\.\d{1,20})?([eE][+-]?\d\d?)?")
+WHOLE = parse_python(r"-?\d+")
+SURVIVES_ROUNDING = parse_python(r"-?(\d+|0\.0*\d{1,15}|[\d.]{1,16})")
+
+
+class Above(Term):
+    """The fact x >= bound, or x > bound if `strict`."""
+
+    def __init__(self, bound: float, strict: bool) -> None:
+        self.bound, self.strict = bound, strict
+
+
+class MultipleOf(Term):
+    def __init__(self, factor: Decimal) -> None:
+        self.factor = factor
+
+
+class Integer(Term):
+    """Unlike `MultipleOf(1)`, this is written without a point."""
+
+
+INTEGER = Integer()
+
+
+def to_decimal(number: float) -> Decimal:
+    return Decimal(int(number)) if number == int(number) else Decimal(repr(number))
+
+
+def canonical(number: float) -> str:
+    """The one text that stands for a number in an enum, so that 1 and 1.0 are the same entry."""
+    return f"{to_decimal(number):f}"
+
+
+def all_spellings(text: str) -> Term:
+    """Every way to write a canonical number without an exponent."""
+    zeros = repeat(ZERO) if "." in text else repeat(cat(POINT, repeat(ZERO, 1)), 0, 1)
+    return cat(literals("0", "-0") if text == "0" else literals(text), zeros)
+
+
+@memo
+def number_term(formula: Term, distinct: bool) -> Term:
+    """The numbers that satisfy a formula. If they must be `distinct`, rounding may not make two of them equal."""
+    if formula is EMPTY or (formula is ANYTHING and not distinct):
+        return all_of(formula, FREE_NUMBER)
+    narrowed = rewrite(formula, _narrow)
+    if isinstance(parts_of(formula, And)[0], Words):
+        return only_listed(narrowed)
+    sizes = [text.lstrip("-").partition(".") for fact, holds in facts(formula) for text in _numbers_in(fact, holds)]
+    digits = max([MAX_DIGITS, *(len(whole) + 1 for whole, _, _ in sizes)])
+    places = max([MAX_DIGITS, *(len(fraction) + 1 for _, _, fraction in sizes)])
+    syntax = rf"-?(0|[1-9]\d{{0,{digits - 1}}})"
+    if INTEGER in parts_of(formula, And):
+        narrowed = rewrite(formula, lambda fact, holds: ANYTHING if fact is INTEGER and holds else _narrow(fact, holds))
+    else:
+        syntax += rf"|-?(0|[1-9]\d{{0,14}})\.\d{{1,{places}}}"
+    if digits > sys.float_info.max_10_exp:
+        largest = Decimal(sys.float_info.max)
+        narrowed = all_of(narrowed, _beyond(largest, False), _beyond(largest.copy_negate(), True))
+    return all_of(_syntax(syntax), narrowed, SURVIVES_ROUNDING if distinct else ANYTHING)
+
+
+_syntax = memo(parse_python)
+
+
+def _numbers_in(fact: Term, holds: bool) -> Iterable[str]:
+    if isinstance(fact, Words):
+        return [bytes(word).decode() for word in fact.options]
+    if isinstance(fact, Above) and fact.bound:
+        return [f"{_safe_bound(fact, holds):f}"]
+    return [f"{fact.factor:f}"] if isinstance(fact, MultipleOf) else []
+
+
+def _narrow(fact: Term, holds: bool) -> Term:
+    if isinstance(fact, Above):
+        return _beyond(_safe_bound(fact, holds), holds)
+    if isinstance(fact, Words) and holds:
+        whole = [word for word in fact.options if ord(".") not in word and len(word) < 15]
+        return any_of(fact, words((*word, *b".0") for word in whole))
+    if fact is INTEGER and holds:
+        return WHOLE
+    if isinstance(fact, Words):
+        term = any_of(*map(all_spellings, sorted(_numbers_in(fact, holds))))
+    elif isinstance(fact, MultipleOf | Integer):
+        whole_part, _, fraction = (f"{fact.factor:f}" if isinstance(fact, MultipleOf) else "1").partition(".")
+        term = Remainder(int(whole_part + fraction), 0, len(fraction), False)
+    else:
+        return EMPTY
+    return all_of(term if holds else negate(term), SURVIVES_ROUNDING)
+
+
+def _safe_bound(fact: Above, upward: bool) -> Decimal:
+    """An inclusive bound that is safe both as a decimal and as a double."""
+    bound = fact.bound
+    if fact.strict == upward:
+        bound = math.nextafter(bound, math.inf if upward else -math.inf)
+    if math.isinf(bound):
+        return Decimal(int(fact.bound) * 2)
+    # A large double's shortest form is not its exact value; validators may compare with either.
+    return (max if upward else min)(to_decimal(bound), Decimal(repr(bound).removesuffix(".0")))
+
+
+@memo
+def _beyond(bound: Decimal, upward: bool) -> Term:
+    """Numbers that are at least `bound` if `upward`, and otherwise at most `bound`."""
+    text = f"{bound.copy_abs():f}"
+    digits = len(text.partition(".")[0])
+    same_digits = cat(repeat(DIGIT, digits, digits), any_of(EPSILON, cat(POINT, ANYTHING)))
+    larger = any_of(cat(repeat(DIGIT, digits + 1, digits + 1), ANYTHING), all_of(same_digits, NotBefore(text)))
+    smaller = all_of(UNSIGNED, any_of(negate(larger), all_spellings(text)))
+    if upward:
+        return any_of(UNSIGNED, cat(MINUS, smaller)) if bound < 0 else larger if bound else UNSIGNED
+    return cat(MINUS, larger) if bound < 0 else any_of(cat(MINUS, UNSIGNED), smaller)
+
+
+class NotBefore(Term):
+    """Texts that do not sort before `text`. With the points lined up, that is how numbers compare."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def step(self, symbol: int) -> Term:
+        if symbol != ord(self.text[0]):
+            return ANYTHING if symbol > ord(self.text[0]) else EMPTY
+        return NotBefore(self.text[1:]) if self.text[1:] else ANYTHING
+
+    def first_sets(self) -> Iterable[Charset]:
+        return charset.of(self.text[0]), charset.span(ord(self.text[0]), ord("9"))
+
+
+class Remainder(Term):
+    """Multiples of modulus / 10**places, by long division. After the point, `places` counts down."""
+
+    def __init__(self, modulus: int, remainder: int, places: int, after_point: bool) -> None:
+        self.modulus, self.remainder, self.places, self.after_point = modulus, remainder, places, after_point
+        self.nullable = remainder * 10**places % modulus == 0
+        while not places and -remainder * 10**self.min_length % modulus >= 10**self.min_length:
+            self.min_length += 1  # knowing how many digits are still needed keeps the search for an ending short
+
+    def step(self, symbol: int) -> Term:
+        if symbol in b"-.":
+            return Remainder(self.modulus, self.remainder, self.places, symbol == ord("."))
+        if self.after_point and not self.places:
+            return self if symbol == ord("0") and self.nullable else EMPTY
+        remainder = (self.remainder * 10 + symbol - ord("0")) % self.modulus
+        return Remainder(self.modulus, remainder, self.places - self.after_point, self.after_point)
+
+    def first_sets(self) -> Iterable[Charset]:
+        return map(charset.of, "-.0123456789")

@@ -1,0 +1,48 @@
+"""From a formula about strings to a term over their characters. Lengths and lists of literals already are terms."""
+
+import functools
+
+from minigen.constraint.cache import memo
+from minigen.constraint.pattern import Lean, parse_ecma, parse_python
+from minigen.constraint.schema.formats import FORMATS
+from minigen.constraint.schema.logic import UNKNOWN, rewrite, signed
+from minigen.constraint.terms import EMPTY, And, Term, Words, follow, parts_of, words
+
+
+class Pattern(Term):
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+
+class Format(Term):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+@memo
+def string_term(formula: Term, cautious: bool = True) -> Term:
+    """The strings that satisfy a formula: under every validator's reading, or if not `cautious`, the standard's."""
+
+    def narrow(fact: Term, holds: bool) -> Term | None:
+        if isinstance(fact, Pattern):
+            lean = Lean.EXACTLY if not cautious else Lean.SURELY if holds else Lean.POSSIBLY
+            return signed(parse_ecma(fact.source, lean), holds)
+        if isinstance(fact, Format):
+            return signed(_format(fact.name, holds), holds)
+        return EMPTY if fact is UNKNOWN else None
+
+    return only_listed(rewrite(formula, narrow))
+
+
+def only_listed(term: Term) -> Term:
+    """Turn an enum with further conditions into the shorter enum that meets them."""
+    listed = parts_of(term, And)[0]
+    if listed is term or not isinstance(listed, Words):
+        return term
+    return words(word for word in listed.options if follow(term, word).nullable)
+
+
+@functools.cache
+def _format(name: str, holds: bool) -> Term:
+    surely, possibly = FORMATS[name]
+    return parse_python(surely if holds else rf"(?s)({possibly})\n?")  # some validators overlook a last newline

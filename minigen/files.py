@@ -1,0 +1,62 @@
+"""Reading files: those of a checkpoint, and those that people save, in whatever encoding their editor chose."""
+
+import codecs
+import io
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from minigen.errors import MinigenError, ModelError
+
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+UNDECODED = "\udcff"  # stands for bytes that are not valid in the file's encoding; no valid text holds it
+codecs.register_error("minigen.mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+
+
+def read_model_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is cut short or is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_lines(name: str) -> Iterator[str]:
+    """The lines of a file ("-" is standard input), as they are needed, each ending in a plain newline."""
+    try:
+        with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as raw:
+            yield from io.TextIOWrapper(raw, _encoding(raw.peek(4)[:4]), errors="minigen.mark")
+    except OSError as error:
+        raise MinigenError(f"cannot read {name}: {error.strerror}") from error
+
+
+def check_line(line: str, place: str) -> str:
+    if UNDECODED in line or "\0" in line:
+        raise MinigenError(f"{place} is not valid UTF-8 or UTF-16 text; save the file as UTF-8")
+    return line
+
+
+def read_text(name: str) -> str:
+    return "".join(check_line(line, f"{name}, line {number},") for number, line in enumerate(read_lines(name), 1))
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    if 0 in start[:2]:  # UTF-16 without a mark, which starts with an ASCII character
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"

@@ -1,0 +1,1 @@
+"""Between text and tokens: the bytes of each token, encoding, and chat templates."""
