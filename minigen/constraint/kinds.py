@@ -11,7 +11,19 @@ from minigen.constraint.pattern import parse_python
 from minigen.constraint.schema.grammar import FLEXIBLE_SPACE, Options, Value
 from minigen.constraint.schema.keywords import KEYWORDS, Reader
 from minigen.constraint.spelling import Spelled, Style, spelled
-from minigen.constraint.terms import ANYTHING, EMPTY, EPSILON, Term, all_of, any_of, cat, derive, follow, literals, negate
+from minigen.constraint.terms import (
+    ANYTHING,
+    EMPTY,
+    EPSILON,
+    Term,
+    all_of,
+    any_of,
+    cat,
+    derive,
+    follow,
+    literals,
+    negate,
+)
 from minigen.errors import ConstraintError
 from minigen.text.vocabulary import Vocabulary
 
@@ -34,7 +46,10 @@ class Constraint:
         return follow(self._term, text.encode(errors="surrogatepass")).nullable
 
     def compile(self, vocabulary: Vocabulary) -> Guide:
-        return Guide(self._start(vocabulary.strips_space), vocabulary)
+        return self._guide(vocabulary, vocabulary.strips_space)
+
+    def _guide(self, vocabulary: Vocabulary, strips_space: bool) -> Guide:
+        return Guide(self._start(strips_space), vocabulary)
 
     def _start(self, strips_space: bool) -> Term:
         """If the decoder drops a leading space, one more may come, and must where the text starts with one."""
@@ -68,7 +83,7 @@ class Choice(Constraint):
     """Exactly one of these texts."""
 
     def __init__(self, options: Iterable[str]) -> None:
-        self._options = list(options) if isinstance(options, Iterable) and not isinstance(options, str) else []
+        self._options = list(options) if isinstance(options, Iterable) and not isinstance(options, str | dict) else []
         if not self._options or not all(isinstance(option, str) for option in self._options):
             raise ConstraintError(f"options must be a list of one or more strings, not {options!r:.80}")
         if any("\ud800" <= character <= "\udfff" for character in "".join(self._options)):
@@ -101,7 +116,9 @@ class JsonSchema(Constraint):
                 raise ConstraintError(f"{error}: {_blame(reader, options)}") from None
 
     def _parse(self, text: str) -> Any:
-        return self._model.model_validate_json(text) if hasattr(self._model, "model_validate_json") else json.loads(text)
+        return (
+            self._model.model_validate_json(text) if hasattr(self._model, "model_validate_json") else json.loads(text)
+        )
 
 
 def _blame(reader: Reader, options: Options) -> str:

@@ -42,7 +42,9 @@ class Document:
             uri, fragment = f"{uri}#{fragment}", ""
         place = self.root if uri == self.root.base else self._named.get(uri)
         if place is None:
-            problem = "names no anchor in this schema" if "#" in uri else "is remote, and remote schemas are not fetched"
+            problem = (
+                "names no anchor in this schema" if "#" in uri else "is remote, and remote schemas are not fetched"
+            )
             raise reference.error(f"$ref {reference.value!r} {problem}")
         for step in fragment.split("/")[1:]:
             key: Any = step.replace("~1", "/").replace("~0", "~")

@@ -13,7 +13,7 @@ from minigen.constraint import charset
 from minigen.constraint.cache import memo
 from minigen.constraint.distinct import distinct
 from minigen.constraint.pattern import parse_python
-from minigen.constraint.schema.layout import Layout, layouts, required_keys, tests_in
+from minigen.constraint.schema.layout import Layout, key_classes, layouts, required_keys, tests_in
 from minigen.constraint.schema.logic import UNIQUE, UNKNOWN, at_least, facts, outcomes, rewrite, view
 from minigen.constraint.schema.numbers import all_spellings, canonical, number_term
 from minigen.constraint.schema.strings import string_term
@@ -138,7 +138,7 @@ class Properties(Members):
             if key in required:
                 return
         taken = any_of(self.taken, _keys(layout.keys))
-        for fits, keys in layout.key_classes:
+        for fits, keys in key_classes(layout):
             if cases := outcomes(rules, None, fits):
                 free = AfterKey(Properties(rules, len(layout.keys), self.taken, self.options, layout), fits)
                 term = cat(QUOTE, distinct(spelled(string_term(keys), Style.JSON), taken, b"", free))
@@ -176,7 +176,9 @@ class AfterItem(NamedTuple):
     position: int
 
     def after(self, text: bytes | None) -> Term:
-        return self.item.then(self.rules, self.position, any_of(self.item.taken, EMPTY if text is None else Equal(text)))
+        return self.item.then(
+            self.rules, self.position, any_of(self.item.taken, EMPTY if text is None else Equal(text))
+        )
 
     def values_in(self, rest: bytes) -> Term:
         return any_of(*map(_equal, json.JSONDecoder().raw_decode("[0" + rest.decode())[0][1:]))
@@ -193,7 +195,9 @@ class Equal(Lazy):
         if isinstance(value, str):
             return cat(QUOTE, spelled(literals(value), Style.JSON_ANY_ESCAPE))
         if isinstance(value, list):
-            items = [cat(COMMA if index else EPSILON, ANY_SPACE, _equal(item), ANY_SPACE) for index, item in enumerate(value)]
+            items = [
+                cat(COMMA if index else EPSILON, ANY_SPACE, _equal(item), ANY_SPACE) for index, item in enumerate(value)
+            ]
             return cat(OPEN_ARRAY, *items or [ANY_SPACE], CLOSE_ARRAY)
         if isinstance(value, dict):
             pairs = [cat(_key(key), ANY_SPACE, COLON, ANY_SPACE, _equal(item)) for key, item in value.items()]

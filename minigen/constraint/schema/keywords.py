@@ -144,7 +144,9 @@ class Reader:
         items = schema.value.get("items", [])
         if not isinstance(items, list) or (items and "additionalItems" in schema.value):
             return EVERYTHING
-        return _only("array", any_of(self.items_from(len(items or schema.value.get("prefixItems", [])), place), UNKNOWN))
+        return _only(
+            "array", any_of(self.items_from(len(items or schema.value.get("prefixItems", [])), place), UNKNOWN)
+        )
 
     # Numbers and strings
 
@@ -207,7 +209,9 @@ class Reader:
         return _only("object", all_of(Declares("patternProperties", tuple(patterns)), *rules))
 
     def other_properties(self, place: Place, schema: Place) -> Formulas:
-        named, patterns = (self.each(self.sibling(schema, key, {}), dict) for key in ("properties", "patternProperties"))
+        named, patterns = (
+            self.each(self.sibling(schema, key, {}), dict) for key in ("properties", "patternProperties")
+        )
         unmatched = negate(any_of(*map(Pattern, patterns)))
         others = self.later(place)
         rule = ANYTHING if others is ANYTHING else every(dict.fromkeys(named, ANYTHING), others, unmatched)

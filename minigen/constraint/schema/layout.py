@@ -3,7 +3,6 @@
 Named keys come first, in schema order. Any others follow, grouped into classes that no rule tells apart.
 """
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -29,17 +28,18 @@ class Layout:
         terms = ((test, string_term(view(test, "string"), False)) for test in self.key_tests)
         return frozenset(test for test, term in terms if follow(term, map(ord, key)).nullable)
 
-    @functools.cached_property
-    def key_classes(self) -> list[tuple[frozenset[Term], Term]]:
-        """The tests that a free key may fit together, each with the formula of the keys that fit just those."""
-        classes: list[tuple[frozenset[Term], Term]] = [(frozenset(), self.free_keys)]
-        for test in self.key_tests:
-            formula = view(test, "string")
-            split = [(fits, all_of(keys, negate(formula))) for fits, keys in classes]
-            split += [(fits | {test}, all_of(keys, formula)) for fits, keys in classes]
-            possible = [item for item in split if ANY_BYTES.example(string_term(item[1]), Style.JSON) is not None]
-            classes = sorted(possible, key=lambda item: len(item[0]))[:MAX_KEY_CLASSES]
-        return classes
+
+@memo
+def key_classes(layout: Layout) -> list[tuple[frozenset[Term], Term]]:
+    """The tests that a free key may fit together, each with the formula of the keys that fit just those."""
+    classes: list[tuple[frozenset[Term], Term]] = [(frozenset(), layout.free_keys)]
+    for test in layout.key_tests:
+        formula = view(test, "string")
+        split = [(fits, all_of(keys, negate(formula))) for fits, keys in classes]
+        split += [(fits | {test}, all_of(keys, formula)) for fits, keys in classes]
+        possible = [item for item in split if ANY_BYTES.example(string_term(item[1]), Style.JSON) is not None]
+        classes = sorted(possible, key=lambda item: len(item[0]))[:MAX_KEY_CLASSES]
+    return classes
 
 
 @memo
