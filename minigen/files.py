@@ -17,7 +17,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 UNDECODED = "\udcff"  # stands for bytes that are not valid in the file's encoding; no valid text holds it
-codecs.register_error("minigen.mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("minigen.mark", lambda error: (UNDECODED, error.end))
 
 
 def read_model_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -125,15 +125,14 @@ def _request(entry: Entry, defaults: dict[str, Any], arguments: Namespace) -> Re
     if len(prompts) != 1 or len(kinds) > 1:
         raise RequestError("give one of prompt and messages, and at most one of schema, regex and choice")
     prompt = options.with_system(prompts[0], fields.pop("system", arguments.system))
-    own = {
-        "constraint": _constraint(kind, json.dumps(fields.pop(kind)), arguments.extra_keys, arguments.whitespace)
-        for kind in kinds
-    }
+    for kind in kinds:
+        constraint = _constraint(kind, json.dumps(fields.pop(kind)), arguments.extra_keys, arguments.whitespace)
+        defaults = defaults | {"constraint": constraint}
     if unknown := fields.keys() - {*defaults, "logit_bias", "logprobs"}:
         raise RequestError(f"unknown field {min(unknown)!r}")
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are strings
         fields["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 20 else key: bias[key] for key in bias}
-    return Request(prompt, **defaults | fields | own)
+    return Request(prompt, **defaults | fields)
 
 
 @functools.lru_cache(maxsize=32)

@@ -19,7 +19,8 @@ LONG_PROMPT = 1024
 def run(arguments: Namespace) -> int:
     if arguments.raw and arguments.system is not None:
         raise RequestError("--system needs the chat template, which --raw turns off")
-    settings = options.request_options(arguments) | ({"logprobs": 1} if arguments.explain else {})
+    settings = options.request_options(arguments)
+    settings["logprobs"] = 1 if arguments.explain else None
     request = Request(options.with_system(_prompt(arguments), arguments.system), **settings)
     engine = options.load_engine(arguments)
     job = engine.submit(request)

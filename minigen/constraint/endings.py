@@ -173,7 +173,8 @@ class Endings:
         """A short match of `value` outside `taken`: leave the taken texts as cheaply as possible."""
         if not (ending := (yield value)):
             return None
-        queue, visited = [(ending.size, b"", ending, value, taken)], set()
+        queue = [(ending.size, b"", ending, value, taken)]
+        visited: set[tuple[Term, Term]] = set()
         while queue and len(visited) < MAX_SEARCH_STATES:
             _, path, ending, value, taken = heapq.heappop(queue)
             if (value, taken) in visited:

@@ -105,7 +105,7 @@ class JsonSchema(Constraint):
     ) -> None:
         if whitespace not in ("flexible", "compact"):
             raise ConstraintError(f"whitespace must be 'flexible' or 'compact', not {whitespace!r}")
-        self._model = schema if hasattr(schema, "model_json_schema") else None
+        self._model: Any = schema if hasattr(schema, "model_json_schema") else None
         with _refusing_deep_nesting("the schema"):
             reader = Reader(_plain_json(schema.model_json_schema() if self._model else schema))
             options = Options(FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON, bool(extra_keys))

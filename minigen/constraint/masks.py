@@ -38,7 +38,7 @@ from minigen.constraint.terms import (
     parts_of,
     sequence,
 )
-from minigen.constraint.tokensets import Columns, SortedTokens, Trie
+from minigen.constraint.tokensets import Columns, SortedTokens, Trie, as_mask
 from minigen.text.vocabulary import Vocabulary
 
 WIDE_NODES = 1500  # a trie walk that passes this many nodes starts again by columns
@@ -117,7 +117,7 @@ class Masker:
             flags[token] = 0
         for token in self.eos_ids:
             flags[token] = complete
-        return mx.array(memoryview(flags).cast("?"))
+        return as_mask(flags)
 
     def _find_flags(self, blocks: frozenset[Block]) -> bytes:
         return self._columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks)))

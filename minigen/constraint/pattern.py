@@ -122,7 +122,8 @@ class _Parser:
             return repeat(piece, low, high)
         if high > 4:
             raise self.error("an anchor or lookahead inside a long repeat is not supported", start)
-        return assertions.in_sequence([piece] * low + [assertions.either([piece, EPSILON])] * (int(high) - low))
+        optional = assertions.either([piece, EPSILON])
+        return assertions.in_sequence([piece if copy < low else optional for copy in range(int(high))])
 
     def counts(self) -> tuple[int, float] | None:
         start = self.at

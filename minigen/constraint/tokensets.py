@@ -106,7 +106,7 @@ class Columns:
 
     def flags(self, tokens: int) -> bytes:
         """One byte for each token id: 1 if the token is in the set."""
-        unpacked = mx.array(memoryview(_unpack(tokens, len(self.order) + 1)))
+        unpacked = as_mask(_unpack(tokens, len(self.order) + 1))
         return bytes(mx.take(unpacked, self._gather, stream=mx.cpu))
 
     def _find_below(self, limit: int) -> list[int]:
@@ -119,6 +119,11 @@ class Columns:
         for start, stop in charset.ranges(symbols):
             found = [bits | (low ^ high) for bits, low, high in zip(found, self._below(start), self._below(stop))]
         return found
+
+
+def as_mask(flags: bytes | bytearray) -> mx.array:
+    """From a buffer this is one copy; from a list it would take hundreds of times as long."""
+    return mx.array(memoryview(flags).cast("?"))  # type: ignore[arg-type]
 
 
 def _unpack(bits: int, count: int) -> bytes:

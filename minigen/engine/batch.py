@@ -53,7 +53,7 @@ class Batch:
                 return self._run(rows)
             except Exception:
                 pass
-        picks = {}
+        picks: dict[Job, list[Pick]] = {}
         for job, row in rows.items():
             with job.contained():
                 picks |= self._run({job: row})

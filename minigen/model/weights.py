@@ -19,14 +19,14 @@ class Matrix:
 
     weight: mx.array
     bias: mx.array | None = None
-    scales: tuple[mx.array, ...] = ()  # if quantized: each group's scale and, in affine mode, its offset
+    scales: Any = ()  # if quantized: each group's scale and, in affine mode, its offset
     packing: dict[str, Any] | None = None  # and its group_size, bits and mode
 
     def __call__(self, x: mx.array) -> mx.array:
         if self.packing is None:
             y = x @ self.weight.T
         elif device.dequantizes(rows=x.shape[0]):
-            y = x @ mx.dequantize(self.weight, *self.scales, **self.packing, dtype=x.dtype).T
+            y = x @ mx.dequantize(self.weight, *self.scales, **self.packing).astype(x.dtype).T
         else:
             y = mx.quantized_matmul(x, self.weight, *self.scales, **self.packing)
         return y if self.bias is None else y + self.bias
@@ -34,7 +34,8 @@ class Matrix:
     def rows(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         if self.packing is None:
             return self.weight[ids]
-        return mx.dequantize(self.weight[ids], *(scale[ids] for scale in self.scales), **self.packing, dtype=dtype)
+        scales = [scale[ids] for scale in self.scales]
+        return mx.dequantize(self.weight[ids], *scales, **self.packing).astype(dtype)
 
 
 class Checkpoint:
@@ -74,7 +75,7 @@ class Checkpoint:
         weight = self.take(f"{name}.weight", outputs, inputs * packing["bits"] // 32, packed=True)
         parts = ("scales", "biases") if packing["mode"] == "affine" else ("scales",)
         groups = inputs // packing["group_size"]
-        scales = tuple(self.take(f"{name}.{part}", outputs, groups, packed=True) for part in parts)
+        scales: Any = tuple(self.take(f"{name}.{part}", outputs, groups, packed=True) for part in parts)
         try:
             mx.dequantize(weight, *scales, **packing)  # never evaluated: this only has MLX check the settings
         except (ValueError, TypeError) as error:

@@ -154,7 +154,7 @@ def outcomes(formula: Term, key: Key, key_fits: frozenset[Term]) -> tuple[tuple[
         for fact, holds in facts(part):
             if isinstance(fact, AtLeast) and (schema := fact.test.schema_for(key, key_fits)) is not EMPTY:
                 tested.setdefault(schema, []).append((fact, holds))
-    cases = [(ANYTHING, formula)]
+    cases: list[tuple[Term, Term]] = [(ANYTHING, formula)]
     for schema, uses in tested.items():
         split = [case for value, rest in cases for case in _split(value, rest, schema, uses)]
         cases = list(dict.fromkeys(split))[:MAX_OUTCOMES]  # dropping a case only narrows what is generated

@@ -1,0 +1,108 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from minigen.cli import main
+
+SCHEMA = '{"type": "object",\n"properties": {"é": {"type": "string", "minLength": 5}},\n"required": ["é"]}'
+LINES = [
+    {"id": "digits", "prompt": "é", "regex": r"\d{3}"},
+    {"messages": [{"role": "user", "content": "b"}], "schema": {"type": "boolean"}},
+    {"id": 2, "prompt": "c", "max_tokens": 2, "logit_bias": {"1": -100}},
+]
+SAVED_AS = [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-8", "\r\n")]
+
+
+@pytest.fixture
+def command(folder, capsys):
+    def run(name, *arguments):
+        status = main([name, *(["--model", str(folder)] if name != "dfa" else []), *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_prints_only_the_answer_and_warns_of_the_budget(command):
+    status, out, err = command("generate", "--prompt", "hi", "--temp", 0.5, "--system", "x", "--regex", "[a-z]{99}|x+", "-m", 3)
+    assert status == 0 and out == "xxx\n"
+    assert "tokens a second" in err and "may be cut short" in err
+
+
+def test_explain(command):
+    _, out, err = command("generate", "hi", "--schema", SCHEMA, "--explain", "--max-tokens", 12)
+    assert json.loads(out)["é"] and all(word in err for word in ("allowed", "removed", "overruled", "budget"))
+
+
+def test_standard_input(folder):
+    arguments = [sys.executable, "-m", "minigen", "generate", "--model", folder, "--choice", "yes", "no"]
+    assert subprocess.run(arguments, input=b"hi\n", capture_output=True, check=True).stdout in (b"yes\n", b"no\n")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), SAVED_AS)
+def test_files_as_editors_save_them(encoding, newline, command, tmp_path):
+    def outputs(encoding, newline, padding):
+        texts = {"prompt": "café\nau lait", "schema": SCHEMA, "lines": "\n".join(json.dumps(line, ensure_ascii=False) for line in LINES)}
+        for name, text in texts.items():
+            (tmp_path / name).write_text(text + padding, encoding, newline=newline)
+        generated = command("generate", "--prompt-file", tmp_path / "prompt", "--schema", tmp_path / "schema", "-m", 20)
+        return generated[:2], command("batch", tmp_path / "lines")[:2]
+
+    assert outputs(encoding, newline, "\n\n") == outputs("utf-8", "\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", ""], "prompt is empty"),
+        (["generate", "a", "--top-p", 2], "top_p"),
+        (["generate", "a", "--schema", "nowhere.json"], "cannot read nowhere.json"),
+        (["generate", "a", "--schema", "{"], "not JSON"),
+        (["generate", "a", "--model", "./nowhere"], "neither a folder"),
+        (["generate", "--prompt-file", "latin.txt"], "latin.txt, line 2"),
+        (["batch", "nowhere.jsonl"], "cannot read"),
+        (["batch", "latin.txt", "--output", "latin.txt"], "is not a result"),
+        (["dfa", "a("], "column 2"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, message, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "latin.txt").write_bytes(b"ok\ncaf\xe9")
+    status, out, err = command(*arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_batch_runs_the_rest_after_a_bad_line(command, tmp_path):
+    bad = ["{", "[]", '{"prompt": "a", "colour": 1}', '{"prompt": "a", "regex": "("}', '{"prompt": "\\ud800", "id": "\\ud800"}']
+    (tmp_path / "in").write_text("\n".join([*map(json.dumps, LINES), "", *bad]))
+    status, out, err = command("batch", tmp_path / "in", "--max-tokens", 9)
+    results = {result["line"]: result for result in map(json.loads, out.splitlines())}
+    assert status == 1 and "8/8 done, 5 failed" in err
+    assert results[1]["id"] == "digits" and re.fullmatch(r"\d{3}", results[1]["text"])
+    assert results[2]["id"] == 2 and isinstance(results[2]["value"], bool)
+    assert all(results[line]["error"].startswith(f"line {line}: ") for line in range(5, 10))
+
+
+def test_batch_resumes(command, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(map(json.dumps, LINES)))
+    assert command("batch", source, "-o", output)[0] == 0
+    complete = output.read_bytes()
+
+    def texts(content):
+        return sorted((result["line"], result["text"]) for result in map(json.loads, content.splitlines()))
+
+    first = complete.index(b"\n")
+    for cut in (0, 3, first, first + 1, first + 30, len(complete)):
+        output.write_bytes(complete[:cut])
+        assert command("batch", source, "-o", output)[0] == 0
+        assert texts(output.read_bytes()) == texts(complete) and output.read_bytes().startswith(complete[: min(cut, first)])
+
+
+def test_dfa(command):
+    mermaid = command("dfa", '[a-c]+"')[1]
+    assert 's1 -->|"a-c"| s1' in mermaid and 's1 -->|"#34;"| s2' in mermaid and "s2(((2)))" in mermaid
+    _, dot, err = command("dfa", "--schema", "{}", "--format", "dot", "--max-states", 5)
+    assert "beyond 5 states" in dot and "first 5 states" in err

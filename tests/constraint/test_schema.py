@@ -1,0 +1,173 @@
+import json
+import random
+from pathlib import Path
+
+import oracle
+import pytest
+
+from minigen import ConstraintError, JsonSchema, Regex
+from minigen.constraint.schema.formats import FORMATS
+from tests import generators
+
+REPORTED = [json.loads(line) for line in (Path(__file__).parent / "reported_cases.jsonl").read_bytes().splitlines()]
+DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{n}/schema#"} for n in (4, 7))
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+CAT = {"properties": {"kind": {"const": "cat"}, "lives": INTEGER}, "required": ["kind"]}
+DOG = {"properties": {"kind": {"const": "dog"}, "bark": STRING}, "required": ["kind"]}
+
+
+@pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["id"])
+def test_cases_shaped_like_other_engines_bug_reports(case):
+    constraint = Regex(case["constraint"]) if case["kind"] == "regex" else JsonSchema(case["constraint"], extra_keys=True)
+    assert all(map(constraint.matches, case["accept"]))
+    assert not any(map(constraint.matches, case["reject"]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_schemas_are_sound_and_have_no_dead_ends(seed, vocabulary):
+    rng = random.Random(seed)
+    for extra_keys in (False, True) * 15:
+        schema, constraint = generators.satisfiable(
+            lambda: generators.schema(rng), lambda source, extra=extra_keys: JsonSchema(source, extra_keys=extra)
+        )
+        problem, guide = oracle.checker(schema), constraint.compile(vocabulary)
+        for text in (oracle.random_walk(guide, vocabulary, rng, 25) for _ in range(4)):
+            assert constraint.matches(text) and problem(text) is None, (schema, text)
+        for text in (json.dumps(generators.value(rng), ensure_ascii=rng.random() < 0.5) for _ in range(30)):
+            assert not constraint.matches(text) or problem(text) is None, (schema, text)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_schemas_allow_every_valid_plain_scalar(seed):
+    rng = random.Random(seed)
+    for _ in range(60):
+        schema = generators.schema(rng, kind=rng.choice(["string", "number", "integer"]))
+        texts = [json.dumps(value) for value in (None, True, "", "a", "ab", "b1", 0, 1, -1, 3, 10, 0.5, -2.5)]
+        if valid := [text for text in texts if oracle.checker(schema)(text) is None]:
+            assert all(map(JsonSchema(schema).matches, valid)), schema
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(name, vocabulary):
+    schema = STRING | {"format": name}
+    guide, problem = JsonSchema(schema).compile(vocabulary), oracle.checker(schema)
+    for seed in range(20):
+        text = oracle.random_walk(guide, vocabulary, random.Random(seed), 30)
+        assert problem(text) is None, text
+
+
+@pytest.mark.parametrize(
+    ("schema", "accepted", "rejected"),
+    [
+        ({"not": {"const": "a"}}, ['"b"', "1"], ['"a"', r'"\u0061"']),
+        ({"not": INTEGER}, ["1.5"], ["1", "1.0", "1e0", "1.00000000000000000001"]),
+        ({"exclusiveMaximum": 1}, ["0.99999"], ["1", "0.99999999999999999999"]),
+        ({"minimum": 1e30}, ["1" + "0" * 31], ["9" * 29]),
+        ({"minimum": 1.7e308}, ["17" + "1" * 307], ["2" + "0" * 308]),
+        ({"exclusiveMinimum": 0, "maximum": 1e-25}, ["0." + "0" * 25 + "1"], ["0"]),
+        ({"multipleOf": 0.1}, ["0.3", "-7"], ["0.35"]),
+        ({"type": "number"}, ["1e99"], ["1e999"]),
+        (STRING, [r'"\ud83e\udd80"', r'"\/"'], [r'"\ud83e"', r'"\udd80a"']),
+        ({"maxLength": 1}, ['"🦀"', r'"\ud83e\udd80"'], ['"ab"']),
+        ({"pattern": "^a$"}, ['"a"'], [r'"a\n"']),
+        ({"not": {"pattern": "^a$"}}, ['"b"'], ['"a"', r'"a\n"']),
+        ({"pattern": r"^\D$"}, ['"é"'], ['"٣"']),
+        ({"format": "colour"}, ['"anything"'], []),
+        ({"oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]}, ['"1.2.3.4"', '"::1"'], ['"x"']),
+        ({"uniqueItems": True}, ['["a","\\u0062",1,true,[1],[true]]'], ['["a","\\u0061"]', "[1,1.0]", "[0,-0]"]),
+        ({"uniqueItems": True}, ['[{"a":1,"b":2},{"a":2,"b":1}]'], ['[{"a":1,"b":[2]}, { "b": [2.0], "a":1}]']),
+        ({"uniqueItems": True}, ["[0.1,0.11]"], ["[0.1,0.10000000000000000001]", "[10,1e1]"]),
+        ({"type": "object"}, ['{"a":1,"b":2}'], ['{"a":1,"a":2}', r'{"a":1,"\u0061":2}']),
+        ({"properties": {"a": {}, "b": {}}}, ['{"a":1,"b":2}'], ['{"b":1,"a":2}', '{"c":1}']),
+        ({"oneOf": [CAT, DOG]}, ['{"kind":"dog","bark":""}'], ['{"kind":"cat","bark":""}']),
+        ({"allOf": [CAT, {"properties": {"age": {}}}]}, ['{"kind":"cat","lives":9,"age":1}'], ["{}"]),
+        (CAT | {"unevaluatedProperties": INTEGER}, ['{"kind":"cat","x":1}'], ['{"kind":"cat","x":""}']),
+        (DRAFT_4 | {"minimum": 1, "exclusiveMinimum": True}, ["2"], ["1"]),
+        (DRAFT_4 | {"not": {"enum": [1]}}, ["2"], ["1"]),
+        (DRAFT_7 | {"items": [STRING], "additionalItems": INTEGER}, ['["a",1]'], ['["a","b"]']),
+        (DRAFT_7 | {"dependencies": {"a": ["b"]}}, ['{"a":1,"b":2}', '{"b":1}'], ['{"a":1}']),
+        # Draft 7 ignores what stands beside a $ref, so under `not` only the $ref may be relied on.
+        (DRAFT_7 | {"not": {"$ref": "#/definitions/s", "maxLength": 1}, "definitions": {"s": STRING}}, ["1"], ['"ab"']),
+        ({"$ref": "#x", "$defs": {"a": {"$anchor": "x"} | STRING}}, ['""'], ["1"]),
+        ({"$id": "urn:a", "$ref": "urn:b#/$defs/~1%25", "$defs": {"b": {"$id": "urn:b", "$defs": {"/%": STRING}}}}, ['""'], ["1"]),
+    ],
+)
+def test_edges(schema, accepted, rejected):
+    constraint = JsonSchema(schema)
+    assert [text for text in accepted if not constraint.matches(text)] == []
+    assert [text for text in rejected if constraint.matches(text)] == []
+
+
+def test_options():
+    assert JsonSchema(CAT, extra_keys=True).matches('{"kind":"cat","x":1}')
+    assert JsonSchema("{}").matches(json.dumps({"a": [1, {}]}, indent=4))
+    assert not JsonSchema(True, whitespace="compact").matches("[1, 2]")
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"items": {"$ref": "https://example.com/a"}}, r"remote.*#/items/\$ref"),
+        ({"$ref": "#/$defs/none"}, "points to nothing"),
+        ({"$ref": "#"}, "leads back"),
+        ({"properties": {"a/b": {"$dynamicRef": "#x"}}}, r"\$dynamicRef.*#/properties/a~1b/"),
+        ({"anyOf": [CAT], "unevaluatedProperties": False}, "unevaluatedProperties.*#/unevaluatedProperties"),
+        ({"type": "array", "not": {"uniqueItems": True}}, "uniqueItems.*#/not/uniqueItems"),
+        ({"items": {"pattern": r"(a)\1"}}, "backreference.*column 4.*#/items/pattern"),
+        ({"type": "text"}, "'text' is not a JSON type at #/type"),
+        ({"properties": {"a": 3}}, "#/properties/a"),
+        ({"required": "a"}, "#/required"),
+        ({"minLength": -1}, "#/minLength"),
+        ({"maximum": "1"}, "#/maximum"),
+        ({"multipleOf": 0}, "#/multipleOf"),
+        ({"const": float("nan")}, "#/const"),
+        ("{", "not JSON.*line 1"),
+        ({"const": {1, 2}}, "not JSON"),
+        (False, "nothing can match"),
+        ({"type": "object", "properties": {"a": INTEGER | {"minimum": 2, "maximum": 1}}, "required": ["a"]}, "#/properties/a"),
+        ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "nothing can match"),
+        ({"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "minItems": 3}, "nothing can match"),
+        ({"type": "object", "properties": {"a": {}}, "minProperties": 2}, "extra_keys"),
+        (STRING | {"minLength": 10**9}, "limits"),
+        ('{"not":' * 100 + "{}" + "}" * 100, "nest more than"),
+        ('{"items":' * 5000 + "{}" + "}" * 5000, "nests too deeply"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_refusals_name_the_place(schema, message):
+    with pytest.raises(ConstraintError, match=message):
+        JsonSchema(schema)
+
+
+def nested(depth):
+    schema = INTEGER
+    for _ in range(depth):
+        schema = {"type": "array", "items": schema, "minItems": 1}
+    return schema
+
+
+TWO_READINGS = {"anyOf": [{"items": {"$ref": "#"}, "maxItems": 2}, {"items": {"$ref": "#"}, "minItems": 1}, {"items": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (STRING | {"maxLength": 100_000}, json.dumps("ab" * 300)),
+        ({"properties": {f"p{n}": INTEGER for n in range(200)}}, '{"p7":1,"p199":2}'),
+        ({"enum": [f"v{n}" for n in range(10_000)]}, '"v9999"'),
+        ({"items": {"$ref": "#"}}, "[" * 300 + "]" * 300),
+        ({"items": {"$ref": "#"}, "uniqueItems": True}, "[" * 200 + "]" * 200),
+        (TWO_READINGS, "[" * 200 + "]" * 200),
+        (nested(200), "[" * 200 + "1" + "]" * 200),
+        ({"type": "array", "items": INTEGER, "minItems": 1536}, json.dumps([1] * 1536)),
+        ({"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(30)}}, '{"a3":1,"b3":1,"a9":1,"b9":1}'),
+        ({"oneOf": [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(60)]}, '{"k":59}'),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_large_schemas(schema, text, vocabulary):
+    guide = JsonSchema(schema).compile(vocabulary)
+    state = guide.start
+    for token in [*(vocabulary.tokens.index(bytes([byte])) for byte in text.encode()), 1]:
+        assert guide.mask(state)[token]
+        state = guide.advance(state, token)

@@ -1,0 +1,273 @@
+import dataclasses
+import itertools
+import random
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import oracle
+import pytest
+
+import minigen
+from minigen import Choice, JsonSchema, Regex, Request, RequestError
+from tests import generators
+from tests.scripted import PROMPT, scripted, writes
+
+LIST = JsonSchema({"type": "array", "items": {"type": "integer"}, "minItems": 4})
+ENDLESS = {"logit_bias": {1: -100}}
+
+
+@pytest.fixture
+def alone(folder):
+    engine = minigen.load(folder, drafting=False, prefix_cache_bytes=0)
+    return lambda request: engine.generate_batch([request])[0]
+
+
+def finish(engine, *jobs):
+    while any(job.result is None for job in jobs):
+        engine.step()
+    return [job.result for job in jobs]
+
+
+def test_one_constraint_serves_two_calls_in_a_row(engine):
+    digits = Regex(r"\d{4}")
+    first, second = (engine.generate("Which year?", constraint=digits) for _ in range(2))
+    assert re.fullmatch(r"\d{4}", first.text) and second.text == first.text
+
+
+def test_one_constraint_serves_two_interleaved_streams(engine, alone):
+    streams = [engine.stream(prompt, constraint=LIST, max_tokens=30) for prompt in "ab"]
+    pieces = list(itertools.zip_longest(*streams, fillvalue=""))
+    for prompt, stream, own in zip("ab", streams, zip(*pieces)):
+        assert "".join(own) == stream.result.text == alone(Request(prompt, constraint=LIST, max_tokens=30)).text
+
+
+@pytest.mark.parametrize("schema_first", [False, True])
+def test_a_schema_request_and_a_plain_one_join_each_other(schema_first, engine, alone):
+    requests = [Request("plain", max_tokens=40, **ENDLESS), Request("json", constraint=LIST, max_tokens=40)]
+    requests = requests[::-1] if schema_first else requests
+    running = engine.submit(requests[0])
+    for _ in range(2):
+        engine.step()
+    assert running.result is None
+    results = finish(engine, running, engine.submit(requests[1]))
+    assert [result.tokens for result in results] == [alone(request).tokens for request in requests]
+
+
+def explode(*_):
+    raise ZeroDivisionError("boom")
+
+
+@pytest.mark.parametrize("stage", ["row", "forward", "draw", "accept"])
+def test_a_row_that_raises_leaves_its_neighbours_running(stage, engine, alone):
+    requests = [Request(prompt, constraint=LIST, max_tokens=20) for prompt in "abc"]
+    jobs = [engine.submit(request) for request in requests]
+    engine.step()
+    owner, name = {"row": (jobs[1], "row"), "forward": (jobs[1].cache, "write")}.get(stage, (jobs[1].answer, stage))
+    setattr(owner, name, explode)
+    first, failed, last = finish(engine, *jobs)
+    assert (failed.finish_reason, failed.error) == ("error", "ZeroDivisionError: boom")
+    assert failed.text and alone(requests[1]).text.startswith(failed.text)
+    assert [first.text, last.text] == [alone(requests[0]).text, alone(requests[2]).text]
+
+
+def random_request(rng):
+    """A request, and a function that tells whether a text meets its constraint."""
+    options = {"max_tokens": rng.randint(1, 50), "seed": rng.randrange(100), "logprobs": rng.choice([None, 2])}
+    options |= rng.choice([{}, {}, {"temperature": 1.5}, {"top_p": 0.8}, {"top_k": 5, "min_p": 0.1}])
+    options |= rng.choice([{}, {}, {"repetition_penalty": 1.3}, {"frequency_penalty": 0.5, "presence_penalty": -2}])
+    prompt = "the same opening " * rng.randint(0, 4) + "".join(rng.choices("ab ", k=rng.randint(1, 30)))
+    if (kind := rng.random()) < 0.3:
+        return Request(prompt, stop=rng.choice([None, "a", ["b", '":']]), **options), lambda text: True
+    if kind < 0.5:
+        source, regex = generators.satisfiable(lambda: generators.pattern(rng), Regex)
+        return Request(prompt, constraint=regex, **options), re.compile(source, re.ASCII).fullmatch
+    source, schema = generators.satisfiable(lambda: generators.schema(rng, kind=rng.choice(["array", "object"])), JsonSchema)
+    return Request(prompt, constraint=schema, **options), lambda text: oracle.checker(source)(text) is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_mixes_are_sound_isolated_and_contained(seed, folder, alone):
+    rng = random.Random(seed)
+    engine = minigen.load(folder, max_batch=rng.randint(2, 6), prefix_cache_bytes=rng.choice([0, 20_000, 10**7]))
+    engine._batch.step_tokens = rng.choice([3, 16, 256])
+    entries = []
+    for request, is_valid in (random_request(rng) for _ in range(14)):
+        expected = alone(request)
+        if expected.error:
+            assert "the constraint needs" in expected.error
+            continue
+        entries.append((engine.submit(request), expected, is_valid))
+        for _ in range(rng.randrange(5)):
+            engine.step()
+        victim = rng.choice(entries)[0]
+        if rng.random() < 0.15:
+            engine.cancel(victim)
+        elif rng.random() < 0.1:
+            victim.answer.accept = explode
+    for job, expected, is_valid in entries:
+        [result] = finish(engine, job)
+        if result.finish_reason in ("cancelled", "error"):
+            assert job.cancelled or job.answer.accept is explode
+        else:
+            assert (result.tokens, result.text, result.finish_reason) == (expected.tokens, expected.text, expected.finish_reason)
+            assert is_valid(result.text) and len(result.tokens) <= job.request.max_tokens
+            assert result.logprobs is None or [entry.token for entry in result.logprobs] == result.tokens
+    assert not engine._batch.running
+
+
+def test_requests_wait_in_order(folder):
+    for limit in ({"max_batch": 1}, {"kv_cache_bytes": 512 * 30}):  # 512 bytes a token
+        engine = minigen.load(folder, dtype="float32", **limit)
+        jobs = [engine.submit(Request([5] * 10, max_tokens=count, **ENDLESS)) for count in (15, 10, 1)]
+        for index, job in enumerate(jobs):
+            finish(engine, job)
+            assert not any(later.fed for later in jobs[index + 1 :]) or "kv_cache_bytes" in limit and index == 1
+    with pytest.raises(RequestError, match="kv_cache_bytes"):
+        engine.generate([5] * 10, max_tokens=21)
+
+
+def test_a_long_prompt_shares_steps_with_a_running_request(engine):
+    running = engine.submit(Request("a", max_tokens=99, **ENDLESS))
+    engine.step()
+    engine._batch.step_tokens = 100
+    long = engine.submit(Request([5] * 1000))
+    for _ in range(5):
+        before = len(running.answer.tokens)
+        engine.step()
+        assert len(running.answer.tokens) > before
+    assert len(long.fed) == 500
+
+
+def test_prefix_reuse(folder, engine, alone):
+    document = [2 + n * n % 200 for n in range(600)]
+    requests = [Request([*document, question, 3], max_tokens=8) for question in (7, 8, 9)]
+    results = engine.generate_batch(requests) + engine.generate_batch(requests[:1])
+    assert [result.cached_tokens for result in results] == [0, 600, 600, 601]
+    assert [result.tokens for result in results] == [alone(request).tokens for request in requests + requests[:1]]
+    assert alone(requests[0]).cached_tokens == 0
+
+    small = minigen.load(folder, dtype="float32", prefix_cache_bytes=512 * 100)
+    assert [small.generate(document, max_tokens=1).cached_tokens for _ in range(2)] == [0, 100]
+    small.generate(document[::-1], max_tokens=1)
+    assert sum(entry.cache.nbytes for entry in small._batch.prefixes._entries) <= 512 * 100
+
+
+def test_drafts_save_passes(folder):
+    schema = JsonSchema({"type": "array", "items": {"const": {"quantity": 1}}, "maxItems": 5})
+    text = "[" + ",".join(['{"quantity":1}'] * 5) + "]"
+    fast, slow = (scripted(folder, writes(text), drafting=on).generate(PROMPT, constraint=schema) for on in (True, False))
+    assert fast.tokens == slow.tokens and fast.text == text
+    assert slow.steps == len(slow.tokens) > 3 * fast.steps
+
+
+def test_stop_strings_match_across_tokens_and_are_never_shown(folder):
+    engine = scripted(folder, writes("x the ab the abc ß 😀 END more"))
+    for stop, expected in {"e abc": "x the ab th", "😀 E": "x the ab the abc ß ", "more!": "x the ab the abc ß 😀 END more"}.items():
+        stream = engine.stream(PROMPT, stop=stop)
+        assert "".join(stream) == stream.result.text == expected and stream.result.finish_reason == "stop"
+
+
+def test_a_leading_space_is_dropped_except_when_continuing_text(piece_folder):
+    engine = scripted(piece_folder, lambda text: [b"" if text.endswith(b" the") else b" the"])
+    assert engine.generate("x").text == engine.generate("x", constraint=Choice(["the", "a"])).text == "the"
+    assert engine.generate("x", raw=True).text == engine.generate("x", raw=True, constraint=Regex(" ?the")).text == " the"
+
+
+def test_closing_or_dropping_a_stream_cancels_it(engine):
+    stream = engine.stream("a", max_tokens=999, **ENDLESS)
+    first = next(stream)
+    stream.close()
+    assert stream.result.finish_reason == "cancelled" and stream.result.text.startswith(first)
+    next(engine.stream("a", max_tokens=999, **ENDLESS))
+    engine.step()
+    assert not engine._batch.running
+
+
+def test_threads_share_a_batch(engine, alone):
+    requests = [Request(f"p{n}", constraint=LIST if n % 2 else None, max_tokens=60, seed=n, top_k=9) for n in range(12)]
+    sizes, run = [], engine._batch._run
+    engine._batch._run = lambda rows: sizes.append(len(rows)) or run(rows)
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda request: engine.generate(**vars(request)), requests))
+    assert [result.tokens for result in results] == [alone(request).tokens for request in requests]
+    assert max(sizes) > 1
+
+
+def test_the_process_exits_cleanly_while_threads_are_generating(folder):
+    script = """if True:
+        import minigen, sys, threading, time
+        engine = minigen.load(sys.argv[1])
+        def work():
+            while True:
+                engine.generate("a", top_p=0.9, constraint=minigen.Regex("[a-z]{50}"))
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        engine.generate("b", max_tokens=50)
+    """
+    for _ in range(3):
+        done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, timeout=60)
+        assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_ctrl_c_anywhere_in_a_step_changes_no_answer(engine, alone):
+    requests = [Request("ab " * 9, constraint=LIST, max_tokens=25), Request("ab " * 8, max_tokens=25, stop="the", top_k=9, seed=1)]
+    expected, rng, interrupts = [alone(request).text for request in requests], random.Random(0), 0
+
+    def interrupt_a_call(frame, event, _):
+        nonlocal countdown
+        if "minigen" in frame.f_code.co_filename and frame.f_code.co_name != "__del__" and not frame.f_code.co_flags & 0x20:
+            countdown -= 1
+            if countdown == 0:
+                raise KeyboardInterrupt
+
+    for _ in range(15):
+        jobs = [engine.submit(request) for request in requests]
+        while any(job.result is None for job in jobs):
+            countdown = rng.randint(1, 200)
+            sys.settrace(interrupt_a_call)
+            try:
+                engine.step()
+            except KeyboardInterrupt:
+                interrupts += 1
+            finally:
+                sys.settrace(None)
+        assert [job.result.text for job in jobs] == expected
+    assert interrupts > 50
+
+
+def test_logits_that_are_not_finite_are_an_error(engine):
+    engine._batch.model.norm = engine._batch.model.norm * mx.nan
+    with pytest.raises(minigen.ModelError, match="not finite"):
+        engine.generate("a", constraint=LIST)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": [5, 9999]}, "9999"),
+        ({"prompt": [5] * 3000}, "3000.*2048"),
+        ({"prompt": [{"role": "user"}]}, r"prompt\[0\]"),
+        ({"prompt": "\ud800"}, "Unicode"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": float("nan")}, "top_p"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"logit_bias": {9999: 1}}, "logit_bias.*9999"),
+        ({"stop": ""}, "stop"),
+        ({"stop": "a", "constraint": LIST}, "stop cannot be combined"),
+        ({"constraint": {"type": "string"}}, "JsonSchema"),
+    ],
+)
+def test_bad_requests(options, message, engine):
+    with pytest.raises(RequestError, match=message):
+        engine.generate(**{"prompt": "a"} | options)
+
+
+def test_generate_batch_finishes_the_rest(engine):
+    results = engine.generate_batch([Request("a", max_tokens=1), Request([9999]), Request("a", constraint=Regex(""))])
+    assert [result.finish_reason for result in results] == ["length", "error", "stop"]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Request("a").max_tokens = 1

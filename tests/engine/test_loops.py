@@ -1,0 +1,133 @@
+import json
+import random
+
+import oracle
+import pytest
+
+from minigen import JsonSchema, Regex
+from tests.scripted import PROMPT, scripted, writes
+
+STRING = {"type": "string"}
+STRINGS = {"type": "array", "items": STRING}
+UNIQUE = STRINGS | {"uniqueItems": True}
+PHRASE = "I said so. "
+
+
+def run(folder, schema, *values, indent=None, **options):
+    """The model tries to write the first value. Streaming and drafting must make no difference."""
+    script = writes(*(json.dumps(value, ensure_ascii=False, indent=indent) for value in values))
+    results = []
+    for drafting in (True, False):
+        stream = scripted(folder, script, drafting=drafting).stream(PROMPT, constraint=JsonSchema(schema), **{"max_tokens": 1500} | options)
+        streamed, result = "".join(stream), stream.result
+        assert streamed == result.text == b"".join(stream._engine.vocabulary.tokens[t] for t in result.tokens).decode()
+        assert oracle.checker(schema)(result.text) is None
+        results.append((result.value, result.finish_reason))
+    assert results[0] == results[1]
+    return results[0]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    ("schema", "written", "kept"),
+    [
+        (STRINGS, ["x", *["kiwi"] * 50], ["x", "kiwi"]),
+        (STRINGS, ["x", *["a.", "b", "c"] * 20], ["x", "a.", "b", "c"]),
+        ({"type": "array"}, [{"name": "kiwi", "n": [1]}] * 20, [{"name": "kiwi", "n": [1]}]),
+        ({"type": "array"}, [1, *[0] * 200], [1, 0]),
+        (STRINGS | {"minItems": 6}, ["a"] * 50, ["a"] * 6),
+        (STRING, "Well: " + PHRASE * 60, "Well: " + PHRASE),
+        (STRING, "n" + "o" * 400, "no"),
+        (STRING, "😀" * 90, "😀"),
+        (STRING, '\n"' * 90, '\n"'),
+        (STRING | {"minLength": 150}, "z" * 600, "z" * 150),
+        (UNIQUE, ["kiwi", "fig", "kiwi", "plum"], ["kiwi", "fig"]),
+        ({"type": "array", "uniqueItems": True}, [{"a": "kiwi"}, {"a": "kiwi"}], [{"a": "kiwi"}]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_loops_are_cut(schema, written, kept, indent, folder):
+    assert run(folder, schema, written, indent=indent) == (kept, "repetition")
+
+
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"type": "array"}, [0] * 20),
+        ({"type": "array"}, [[0, 0, 0]] * 9),
+        ({"type": "array", "items": {"enum": ["pass", "fail"]}}, ["pass"] * 40),
+        ({"type": "array", "items": {"properties": {"label": {"enum": ["ok", "no"]}}}}, [{"label": "ok"}] * 12),
+        ({"type": "array", "items": STRING | {"format": "date"}}, ["2020-01-01"] * 8),
+        (STRINGS, ["a", "a", "a", "b", "c"]),
+        (STRINGS, ["a", "b"] * 3 + ["c"]),
+        (STRINGS | {"minItems": 12}, ["a"] * 12),
+        (STRING | {"minLength": 300}, "z" * 300),
+        (STRING, "-" * 80 + PHRASE * 3),
+        (UNIQUE, ["kiwi", "kiwis"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_ordinary_repeats_are_left_alone(schema, written, folder):
+    assert run(folder, schema, written) == (written, "stop")
+
+
+def test_the_rest_of_the_schema_follows_a_cut(folder):
+    schema = {"properties": {"list": STRINGS, "n": {"type": "integer"}}, "required": ["list", "n"]}
+    assert run(folder, schema, {"list": ["a"] * 50}, {"list": ["a"], "n": 7}) == ({"list": ["a"], "n": 7}, "repetition")
+
+
+def test_a_duplicate_is_chosen_again_while_the_list_may_not_end(folder):
+    drafts = ["kiwi", "kiwi"], ["kiwi", "fig"], ["kiwi", "kiwi-apple"]
+    assert run(folder, UNIQUE | {"minItems": 2}, *drafts) == (["kiwi", "fig"], "repetition")
+
+
+def test_a_duplicate_label_is_only_masked(folder):
+    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True}
+    assert run(folder, schema, ["a", "a"], ["a", "b"]) == (["a", "b"], "stop")
+
+
+def test_only_kept_tokens_count_and_length_outranks_repetition(folder):
+    schema = {"properties": {"list": STRINGS, "text": STRING}, "required": ["list", "text"]}
+    drafts = {"list": ["a"] * 50}, {"list": ["a"], "text": "the quick brown fox jumps over the lazy dog"}
+    value, reason = run(folder, schema, *drafts, max_tokens=45)
+    assert reason == "length" and value["list"] == ["a"] and value["text"].startswith("the quick brown")
+
+
+def test_without_stop_loops_or_a_schema_nothing_is_cut(folder):
+    assert run(folder, STRINGS, ["a"] * 30, stop_loops=False) == (["a"] * 30, "stop")
+    assert scripted(folder, writes("z" * 300)).generate(PROMPT, constraint=Regex("z+")).text == "z" * 300
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_stream_never_takes_text_back(seed, folder):
+    rng = random.Random(seed)
+
+    def value(depth):
+        if depth == 0 or rng.random() < 0.3:
+            return rng.choice([1, "a", "ab", "é." * rng.choice([1, 40])])
+        return [value(depth - 1) for _ in range(rng.randint(1, 2))] * rng.randint(1, 6) + [value(0)]
+
+    run(folder, {"uniqueItems": seed % 3 == 0}, value(2), indent=rng.choice([None, 0]), max_tokens=250)
+
+
+def test_a_stream_shows_what_cannot_be_a_repeat(folder):
+    stream = scripted(folder, writes('["kiwi","fig","plum"]'), drafting=False).stream(PROMPT, constraint=JsonSchema(STRINGS))
+    shown = ""
+    while "fig" not in shown:
+        shown += next(stream)
+    assert stream.result is None
+
+
+def test_penalties_spare_punctuation_whitespace_and_keys(folder):
+    text = '[{"name": "kiwi, ab", "ab": 12}, {"name": "x", "ab": true}]'
+    engine = scripted(folder, writes(text))
+    stream = engine.stream(PROMPT, constraint=JsonSchema({}), presence_penalty=50)
+    assert "".join(stream) == text
+    counted = [engine.vocabulary.tokens[point.token] for point in stream._job.answer.trail if point.penalized]
+    assert counted == [b"kiwi", b"ab", b"12", b"x", b"true"]
+
+
+def test_a_real_model_that_loops(smollm):
+    schema = JsonSchema({"type": "object", "properties": {"results": STRINGS}, "required": ["results"]})
+    result = smollm.generate("List 50 hospitals in Houston.", constraint=schema, max_tokens=1000)
+    assert result.finish_reason == "repetition" and result.value["results"] and len(result.tokens) < 300

@@ -1,0 +1,76 @@
+import datetime
+import enum
+import uuid
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field, field_validator
+
+from minigen import JsonSchema, Request
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = "green"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+    lives: int = Field(ge=1, le=9)
+
+
+class Dog(BaseModel):
+    bark: str | None = None
+    kind: Literal["dog"]
+
+
+class Home(BaseModel):
+    pets: list[Annotated[Cat | Dog, Field(discriminator="kind")]] = Field(min_length=1)
+    colour: Colour
+
+
+class Collections(BaseModel):
+    colours: set[Colour]
+    numbers: set[float] = Field(min_length=2)
+    pair: tuple[int, bool]
+    counts: dict[str, int]
+
+
+class Tree(BaseModel):
+    value: float = Field(gt=0, lt=1)
+    children: list["Tree"] = []
+
+
+class Record(BaseModel):
+    day: datetime.date
+    moment: datetime.datetime
+    span: datetime.timedelta
+    id: uuid.UUID
+
+
+class Product(BaseModel):
+    amount: Decimal
+    code: str = Field(pattern=r"^[A-Z]{2}-\d+$", max_length=6)
+    step: int = Field(multiple_of=5, lt=0)
+
+
+@pytest.mark.parametrize("model", [Home, Collections, Tree, Record, Product])
+def test_the_value_is_an_instance(model, engine):
+    constraint = JsonSchema(model)
+    requests = [Request("?", constraint=constraint, max_tokens=200, temperature=2, seed=seed) for seed in range(8)]
+    for result in engine.generate_batch(requests):
+        assert isinstance(result.value, model), result
+
+
+def test_a_validator_that_objects_is_an_error_that_keeps_the_text(engine):
+    class Picky(BaseModel):
+        flag: bool
+
+        @field_validator("flag")
+        @classmethod
+        def never(cls, _):
+            raise ValueError("not today")
+
+    result = engine.generate("?", constraint=JsonSchema(Picky))
+    assert result.finish_reason == "error" and "not today" in result.error and JsonSchema(Picky).matches(result.text)

@@ -1,0 +1,92 @@
+"""Seeded random patterns, schemas and values. Small alphabets make collisions and near misses common."""
+
+import minigen
+
+KEYS = ["a", "b", "ab", "é"]
+ATOMS = ["a", "b", "c", "A", "1", " ", "é", "🦀", r"\n", ".", r"\d", r"\w", r"\s", r"\W", r"\.", r"\x61"]
+ATOMS += ["[ab]", "[^a]", "[a-é]", r"[\d-]", r"[^\w\n]", "[]a]", "(?:)"]
+ASSERTIONS = ["^", "$", r"\A", r"\Z", r"\b", r"\B"]
+REPEATS = ["*", "+", "?", "*?", "+?", "{2}", "{0,2}", "{,1}", "{2,}", "{1,3}?"]
+PATTERNS = ["^a", "b$", "^[ab]*$", "^.{2}$", r"\d", r"^\w+$", "^(?!a).+", "^(a|ab)$", r"\S\s"]
+NUMBERS = [0, 1, 2, -1, 3, 10, 0.5, -2.5, 1.0, 0.1, 255, 1e20]
+SCALARS = [None, True, False, "", "a", "b", "ab", "é", '"\n', *NUMBERS]
+TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
+
+
+def pattern(rng, depth=3, assertions=True):
+    roll = rng.random()
+    if depth == 0 or roll < 0.15:
+        return rng.choice(ASSERTIONS if assertions and rng.random() < 0.2 else ATOMS)
+    parts = [pattern(rng, depth - 1, assertions) for _ in range(rng.randint(2, 3))]
+    if roll < 0.45:
+        return "".join(parts)
+    if roll < 0.6:
+        return rng.choice(["(", "(?:", "(?i:", "(?s:", "(?m:"]) + "|".join(parts) + ")"
+    if roll < 0.7 and assertions:
+        return f"{rng.choice(['(?=', '(?!'])}{parts[0]}){parts[1]}"
+    return f"(?:{pattern(rng, depth - 1, False)}){rng.choice(REPEATS)}"
+
+
+def value(rng, depth=2):
+    roll = rng.random()
+    if depth == 0 or roll < 0.6:
+        return rng.choice(SCALARS)
+    if roll < 0.8:
+        return [value(rng, depth - 1) for _ in range(rng.randint(0, 3))]
+    return {key: value(rng, depth - 1) for key in rng.sample(KEYS, rng.randint(0, 2))}
+
+
+def schema(rng, depth=3, kind=None):
+    if rng.random() < 0.08:
+        return rng.random() < 0.7
+    kind = kind or rng.choice(TYPES + ["array", "object", "object"] * (depth > 0))
+
+    def member():
+        return {"$ref": "#"} if rng.random() < 0.05 else schema(rng, depth - 1)
+
+    def same():
+        return schema(rng, depth - 1, kind)
+
+    def keys():
+        return rng.sample(KEYS, rng.randint(1, 2))
+
+    numbers = {name: lambda: rng.choice(NUMBERS) for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")}
+    numbers["multipleOf"] = lambda: rng.choice([2, 3, 0.5, 0.01, 2.5])
+    counts = {"string": ["minLength", "maxLength"], "object": ["minProperties", "maxProperties"]}
+    counts["array"] = ["minItems", "maxItems", "minContains", "maxContains"]
+    makers = {name: lambda: rng.randint(0, 3) for name in counts.get(kind, [])}
+    makers |= {
+        "integer": numbers,
+        "number": numbers,
+        "string": {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(["date", "ipv4", "email"])},
+        "array": {"uniqueItems": lambda: True},
+        "object": {"required": keys, "dependentRequired": lambda: {rng.choice(KEYS): keys()}},
+    }.get(kind, {})
+    if rng.random() < 0.3:
+        makers |= {"enum": lambda: [value(rng) for _ in range(5)], "const": lambda: value(rng)}
+    if depth > 0:
+        makers |= {name: lambda: [same() for _ in range(rng.randint(2, 3))] for name in ("anyOf", "oneOf", "allOf")}
+        makers |= {"not": same, "if": same}
+        if kind == "array":
+            makers |= {"items": member, "contains": member, "prefixItems": lambda: [member(), member()]}
+        if kind == "object":
+            makers |= {
+                "properties": lambda: {key: member() for key in keys()},
+                "patternProperties": lambda: {rng.choice(PATTERNS): member()},
+                "additionalProperties": member,
+                "propertyNames": lambda: schema(rng, 0, "string"),
+                "dependentSchemas": lambda: {rng.choice(KEYS): same()},
+            }
+    made = {name: makers[name]() for name in rng.sample(sorted(makers), min(len(makers), rng.randint(1, 4)))}
+    made |= {"then": same(), "else": same()} if "if" in made else {}
+    return made | ({"type": kind} if rng.random() < 0.7 else {})
+
+
+def satisfiable(make, build):
+    """A random source and its constraint, skipping those that nothing can match."""
+    while True:
+        source = make()
+        try:
+            return source, build(source)
+        except minigen.ConstraintError as error:
+            assert str(error).startswith(("nothing can match", "no match")), source

@@ -1,0 +1,74 @@
+import huggingface_hub
+import mlx.core as mx
+import pytest
+import tiny
+
+import minigen
+from minigen import ModelError
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type 'gemma'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rms_norm_eps": None}, "rms_norm_eps"),
+        ({"edit": lambda weights: weights.pop(NORM)}, f"lacks the tensor {NORM}"),
+        ({"edit": lambda weights: weights.update({NORM: mx.ones(3)})}, rf"{NORM} has shape \(3,\)"),
+        ({"edit": lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": mx.ones(128)})}, "up_proj.bias"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_run_is_refused_by_name(settings, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        minigen.load(tiny.write_model(tmp_path, **settings))
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model-00002-of-00002.safetensors"])
+@pytest.mark.parametrize("cut", [True, False])
+def test_a_missing_or_cut_file_is_named(name, cut, tmp_path):
+    path = tiny.write_model(tmp_path, shards=2) / name
+    path.write_bytes(path.read_bytes()[:-50]) if cut else path.unlink()
+    with pytest.raises(ModelError, match=name):
+        minigen.load(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "not on the Hub")])
+def test_hub_errors(kind, message, monkeypatch):
+    error = getattr(huggingface_hub.errors, kind)
+
+    def download(*_, **__):
+        raise error.__new__(error)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ModelError, match=f"owner/name.*{message}"):
+        minigen.load("owner/name")
+
+
+def test_bad_arguments(folder):
+    for options in ({"dtype": "int8"}, {"max_batch": 0}, {"prefix_cache_bytes": -1}, {"kv_cache_bytes": "1G"}):
+        with pytest.raises(minigen.MinigenError, match=next(iter(options))):
+            minigen.load(folder, **options)
+    with pytest.raises(ModelError, match="neither a folder"):
+        minigen.load("./no/such/folder")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("settings", [{}, {"quantization": {"group_size": 32, "bits": 8}}])
+def test_half_precision_stays_close(dtype, settings, tmp_path):
+    tiny.write_model(tmp_path, **settings)
+    exact, half = (minigen.load(tmp_path, dtype=name).generate("hello there", max_tokens=1, logprobs=1) for name in ("float32", dtype))
+    assert half.logprobs[0].logprob == pytest.approx(exact.logprobs[0].logprob, abs=0.1)
+
+
+def test_logits_beyond_the_tokenizer_are_never_chosen(tmp_path):
+    engine = minigen.load(tiny.write_model(tmp_path, vocab_size=4000))
+    tokens = engine.generate("hi", max_tokens=40, temperature=5, seed=1, logit_bias={1: -100}).tokens
+    assert len(tokens) == 40 and max(tokens) < len(engine.vocabulary) < 4000
