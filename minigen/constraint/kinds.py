@@ -8,6 +8,7 @@ from typing import Any, Literal
 from minigen.constraint.endings import ANY_BYTES, MAX_ENDING_BYTES
 from minigen.constraint.guide import Guide
 from minigen.constraint.pattern import parse_python
+from minigen.constraint.schema.classes import schema_of
 from minigen.constraint.schema.grammar import FLEXIBLE_SPACE, Options, Value
 from minigen.constraint.schema.keywords import KEYWORDS, Reader
 from minigen.constraint.spelling import Spelled, Style, spelled
@@ -107,7 +108,7 @@ class JsonSchema(Constraint):
             raise ConstraintError(f"whitespace must be 'flexible' or 'compact', not {whitespace!r}")
         self._model: Any = schema if hasattr(schema, "model_json_schema") else None
         with _refusing_deep_nesting("the schema"):
-            reader = Reader(_plain_json(schema.model_json_schema() if self._model else schema))
+            reader = Reader(_plain_json(schema_of(schema) if self._model else schema))
             options = Options(FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON, bool(extra_keys))
             term = Value(reader.read(), options)
             try:

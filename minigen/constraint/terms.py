@@ -97,7 +97,7 @@ class Cat(Term):
         self.nullable = head.nullable and tail.nullable
         self.min_length = head.min_length + tail.min_length
         self.max_length = head.max_length + tail.max_length
-        self.depth = head.depth
+        self.depth = max(head.depth, tail.depth) if head.nullable else head.depth
 
     def step(self, symbol: int) -> Term:
         options = [cat(derive(head, symbol), tail) for head, tail in self._splits()]
@@ -224,13 +224,10 @@ def cat(*terms: Term) -> Term:
     for term in reversed(terms):
         if result is EPSILON:
             result = term
-        elif isinstance(term, Cat):
-            for part in reversed(list(sequence(term))):
-                result = Cat(part, result)
-        elif term.depth > MAX_DEPTH and isinstance(term, Or):
-            result = any_of(*[cat(part, result) for part in term.parts])
         elif term is not EPSILON:
-            result = Cat(term, result)
+            for part in reversed(list(sequence(term))) if isinstance(term, Cat) else (term,):
+                too_deep = part.depth > MAX_DEPTH and isinstance(part, Or)
+                result = any_of(*[cat(option, result) for option in parts_of(part, Or)]) if too_deep else Cat(part, result)
     return result
 
 

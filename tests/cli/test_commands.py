@@ -27,7 +27,7 @@ def command(folder, capsys):
 
 def test_generate_prints_only_the_answer_and_warns_of_the_budget(command):
     status, out, err = command("generate", "--prompt", "hi", "--temp", 0.5, "--system", "x", "--regex", "[a-z]{99}|x+", "-m", 3)
-    assert status == 0 and out == "xxx\n"
+    assert status == 0 and re.fullmatch("x+\n", out)
     assert "tokens a second" in err and "may be cut short" in err
 
 

@@ -46,15 +46,15 @@ def test_every_answer_is_valid_at_every_budget(kind, seed, tmp_path):
 
 def test_too_small_a_budget_is_refused_before_any_work_and_counted_in_tokens(folder):
     engine = scripted(folder, writes(""))
-    with pytest.raises(RequestError, match="needs 9 tokens, but max_tokens is 8"):
-        engine.generate(PROMPT, constraint=JsonSchema(STORY), max_tokens=8)
+    with pytest.raises(RequestError, match="needs 8 tokens, but max_tokens is 7"):
+        engine.generate(PROMPT, constraint=JsonSchema(STORY), max_tokens=7)
     with pytest.raises(RequestError, match="needs 10 tokens, but the context window has room for 8"):
         engine.generate(PROMPT * 2040, constraint=Regex("a{40}"))
     assert engine._batch.model.passes == 0
 
 
 def test_a_budget_that_never_binds_changes_nothing(folder):
-    engine, schema = scripted(folder, writes('{"name":"xyz the kiwi","ab":7}')), JsonSchema(STORY)
+    engine, schema = scripted(folder, writes('{"name":"xyz the kiwi","ab":7}', '{"name":"xyz the","ab":7}')), JsonSchema(STORY)
     free = engine.generate(PROMPT, constraint=schema)
     exact, short = (engine.generate(PROMPT, constraint=schema, max_tokens=len(free.tokens) - less) for less in (0, 2))
     assert (exact.text, exact.finish_reason) == (free.text, "stop")

@@ -226,7 +226,7 @@ def test_ctrl_c_anywhere_in_a_step_changes_no_answer(engine, alone):
     for _ in range(15):
         jobs = [engine.submit(request) for request in requests]
         while any(job.result is None for job in jobs):
-            countdown = rng.randint(1, 200)
+            countdown = rng.randint(1, rng.choice([30, 300, 3000]))
             sys.settrace(interrupt_a_call)
             try:
                 engine.step()

@@ -10,7 +10,7 @@ from tests.scripted import PROMPT, scripted, writes
 STRING = {"type": "string"}
 STRINGS = {"type": "array", "items": STRING}
 UNIQUE = STRINGS | {"uniqueItems": True}
-PHRASE = "I said so. "
+PHRASE = " I said so."
 
 
 def run(folder, schema, *values, indent=None, **options):
@@ -36,7 +36,7 @@ def run(folder, schema, *values, indent=None, **options):
         ({"type": "array"}, [{"name": "kiwi", "n": [1]}] * 20, [{"name": "kiwi", "n": [1]}]),
         ({"type": "array"}, [1, *[0] * 200], [1, 0]),
         (STRINGS | {"minItems": 6}, ["a"] * 50, ["a"] * 6),
-        (STRING, "Well: " + PHRASE * 60, "Well: " + PHRASE),
+        (STRING, "Well:" + PHRASE * 60, "Well:" + PHRASE),
         (STRING, "n" + "o" * 400, "no"),
         (STRING, "😀" * 90, "😀"),
         (STRING, '\n"' * 90, '\n"'),

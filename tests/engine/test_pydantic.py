@@ -51,6 +51,8 @@ class Record(BaseModel):
 
 class Product(BaseModel):
     amount: Decimal
+    price: Decimal = Field(max_digits=5, decimal_places=2, gt=0)
+    rate: Decimal = Field(max_digits=4)
     code: str = Field(pattern=r"^[A-Z]{2}-\d+$", max_length=6)
     step: int = Field(multiple_of=5, lt=0)
 

@@ -52,6 +52,18 @@ def test_hub_errors(kind, message, monkeypatch):
         minigen.load("owner/name")
 
 
+@pytest.mark.parametrize(
+    ("settings", "windows"),
+    [
+        ({"model_type": "mistral"}, (16, 16)),
+        ({"model_type": "qwen2"}, (None, None)),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, (None, 16)),
+    ],
+)
+def test_which_layers_have_a_window(settings, windows, tmp_path):
+    assert minigen.load(tiny.write_model(tmp_path, sliding_window=16, **settings))._batch.model.config.windows == windows
+
+
 def test_bad_arguments(folder):
     for options in ({"dtype": "int8"}, {"max_batch": 0}, {"prefix_cache_bytes": -1}, {"kv_cache_bytes": "1G"}):
         with pytest.raises(minigen.MinigenError, match=next(iter(options))):

@@ -53,17 +53,8 @@ def test_tiny_checkpoints(shape, tmp_path):
     assert ours == theirs
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        ({"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}, {"rope_scaling": LLAMA3, "rope_theta": 500.0}),
-        (
-            {"model_type": "mistral", "sliding_window": 16},
-            {"layer_types": ["sliding_attention"] * 2, "sliding_window": 16},
-        ),
-    ],
-)
-def test_settings_that_mlx_lm_reads_only_in_another_form(ours, theirs, tmp_path):
+def test_rope_parameters_which_mlx_lm_reads_only_in_the_older_form(tmp_path):
+    ours, theirs = {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}, {"rope_scaling": LLAMA3, "rope_theta": 500.0}
     model = minigen.load(tiny.write_model(tmp_path / "ours", **ours), dtype="float32")._batch.model
     expected = peer.load(tiny.write_model(tmp_path / "theirs", **theirs), mx.float32)(mx.array([PROMPT]))[0]
     assert mx.abs(model([Row(PROMPT, 0, KVCache(300, 300), 300)]) - expected).max().item() < 1e-4

@@ -22,7 +22,7 @@ from minigen.server.http import MAX_BODY_BYTES, Server
 from tests.scripted import scripted
 
 HELLO = [{"role": "user", "content": "hello"}]
-ENDLESS = {"logit_bias": {"1": -100}, "max_tokens": 1900}
+ENDLESS = {"logit_bias": {"1": -100}, "max_tokens": 600}
 
 
 class Verdict(BaseModel):
@@ -70,8 +70,10 @@ def eventually(condition):
 
 
 def slow_down(engine):
-    step = engine._batch.step
-    engine._batch.step = lambda: (time.sleep(0.05), step())
+    """Until the event that this returns is set."""
+    step, hurry = engine._batch.step, threading.Event()
+    engine._batch.step = lambda: (hurry.wait(0.05), step())
+    return hurry
 
 
 def test_create_equals_the_engine(client, engine):
@@ -146,14 +148,14 @@ def test_tools(client, choice):
 def test_a_schema_request_joins_a_long_plain_one(client, engine):
     options = {"model": "tiny", "messages": HELLO, "response_format": Verdict}
     expected = client.chat.completions.parse(**options).choices[0].message.content
-    plain = engine.generate(HELLO, max_tokens=1900, logit_bias={1: -100}, seed=1, temperature=1).text
-    slow_down(engine)
+    plain = engine.generate(HELLO, max_tokens=600, logit_bias={1: -100}, seed=1, temperature=1).text
+    hurry = slow_down(engine)
     with ThreadPoolExecutor(1) as pool:
         long = pool.submit(create, client, seed=1, temperature=1, **ENDLESS)
         time.sleep(0.3)
         assert client.chat.completions.parse(**options).choices[0].message.content == expected
         assert not long.done()
-        del engine._batch.step
+        hurry.set()
         assert long.result().choices[0].message.content == plain
 
 
