@@ -50,7 +50,9 @@ def schema(rng, depth=3, kind=None):
     def keys():
         return rng.sample(KEYS, rng.randint(1, 2))
 
-    numbers = {name: lambda: rng.choice(NUMBERS) for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")}
+    numbers = {
+        name: lambda: rng.choice(NUMBERS) for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+    }
     numbers["multipleOf"] = lambda: rng.choice([2, 3, 0.5, 0.01, 2.5])
     counts = {"string": ["minLength", "maxLength"], "object": ["minProperties", "maxProperties"]}
     counts["array"] = ["minItems", "maxItems", "minContains", "maxContains"]

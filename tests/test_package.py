@@ -55,6 +55,9 @@ def test_the_examples_in_the_docs_run(page, smollm, monkeypatch):
             from tests.server.test_server import serving
 
             with serving(smollm) as client:
-                exec(example.replace("http://127.0.0.1:8080/v1", str(client.base_url)).replace("unused", "secret"), variables)
+                exec(
+                    example.replace("http://127.0.0.1:8080/v1", str(client.base_url)).replace("unused", "secret"),
+                    variables,
+                )
         else:
             exec(example.replace("360M", "135M"), variables)

@@ -76,7 +76,9 @@ tokens = lambda prompt, count: generate_step(mx.array(prompt), model, max_tokens
 def run_alone(ours, folder, prompt, count, same_blas=False):
     script = ALONE.format(imports="import minigen" * (ours or same_blas), setup=MINIGEN_ALONE if ours else PEER_ALONE)
     command = [sys.executable, "-c", script, str(folder), str(count)]
-    return json.loads(subprocess.run(command, input=json.dumps(prompt), stdout=subprocess.PIPE, text=True, check=True).stdout)
+    return json.loads(
+        subprocess.run(command, input=json.dumps(prompt), stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
 
 
 def timed(action):
@@ -101,7 +103,9 @@ class Bench:
         """Prompts of exact lengths: a request for a story, after as much of the document as it takes."""
         filler = self.engine._tokenizer.encode_text(DOCUMENT * 12)
         asks = [self.chat(f"Write a long story about {topic}.") for topic in TOPICS]
-        return [(filler[index : index + length] + ask)[-length:] for index, (ask, length) in enumerate(zip(asks, lengths))]
+        return [
+            (filler[index : index + length] + ask)[-length:] for index, (ask, length) in enumerate(zip(asks, lengths))
+        ]
 
     def row(self, work, unit, ours, theirs, rounds=None):
         """Each side is a function that gives one figure."""
@@ -142,8 +146,15 @@ class Bench:
         )
 
     def prose(self):
-        ours, theirs = (iter([self.chat(f"Write a long story about {topic}.") for topic in TOPICS * self.rounds]) for _ in "ab")
-        self.row("Free prose", "tokens/s", lambda: self.our_rate(next(ours), max_tokens=96), lambda: self.their_rate(next(theirs), 96))
+        ours, theirs = (
+            iter([self.chat(f"Write a long story about {topic}.") for topic in TOPICS * self.rounds]) for _ in "ab"
+        )
+        self.row(
+            "Free prose",
+            "tokens/s",
+            lambda: self.our_rate(next(ours), max_tokens=96),
+            lambda: self.their_rate(next(theirs), 96),
+        )
 
     def prefill(self):
         [prompt] = self.stories([2000])
@@ -195,7 +206,11 @@ class Bench:
         """Two engines on the same weights take single steps in turn."""
         engines = [minigen.load(self.model, drafting=False) for _ in "ab"]
         engines[1]._batch.model = engines[0]._batch.model
-        jobs = [job for engine, own in zip(engines, [options, [{}] * 8]) for job in self.started(engine, self.stories([128] * 8), own)]
+        jobs = [
+            job
+            for engine, own in zip(engines, [options, [{}] * 8])
+            for job in self.started(engine, self.stories([128] * 8), own)
+        ]
         pairs = []
         for _ in range(self.rounds):
             steps = [[1000 * timed(engine.step) for engine in engines] for _ in range(STEPS)]
@@ -205,7 +220,9 @@ class Bench:
 
     def masks(self):
         schema = minigen.JsonSchema({"type": "array", "items": ENTRY, "minItems": 30})
-        self.overhead("A step of 8 rows, half under schemas, against none", [{"constraint": schema, "stop_loops": False}, {}] * 4)
+        self.overhead(
+            "A step of 8 rows, half under schemas, against none", [{"constraint": schema, "stop_loops": False}, {}] * 4
+        )
 
     def sampling(self):
         self.overhead("A step of 8 rows with top-p 0.9, against greedy", [{"top_p": 0.9, "seed": n} for n in range(8)])
@@ -214,7 +231,9 @@ class Bench:
         [document], pairs = self.stories([2000]), []
         for _ in range(min(self.rounds, 3)):
             engine = minigen.load(self.model)
-            prompts = [document + self.chat(question)[-16:] for question in ("Who keeps bees?", "Where is the old mill?")]
+            prompts = [
+                document + self.chat(question)[-16:] for question in ("Who keeps bees?", "Where is the old mill?")
+            ]
             pairs.append([timed(lambda e=engine, p=prompt: e.generate(p, max_tokens=1)) for prompt in prompts])
         self.show("First token on a 2,000-token document: first question against second", "s", pairs)
 
@@ -226,12 +245,16 @@ class Bench:
 
     def long(self):
         with tempfile.TemporaryDirectory() as folder:
-            tiny.write_model(folder, tiny.tokenizer_json(size=8016), dtype=self.engine._batch.model.dtype, **SCALED_LLAMA)
+            tiny.write_model(
+                folder, tiny.tokenizer_json(size=8016), dtype=self.engine._batch.model.dtype, **SCALED_LLAMA
+            )
             for length in (1138, 11380):
                 prompt = random.Random(0).choices(range(2, 8016), k=length)
                 runs = [run_alone(ours, folder, prompt, 8, same_blas=True) for ours in (True, False)]
                 self.show(f"Scaled 4-bit Llama 3.1, {length:,} tokens: first token", "s", [[run[0] for run in runs]])
-                self.show(f"Scaled 4-bit Llama 3.1, {length:,} tokens: peak memory", "MB", [[run[2] / 1e6 for run in runs]])
+                self.show(
+                    f"Scaled 4-bit Llama 3.1, {length:,} tokens: peak memory", "MB", [[run[2] / 1e6 for run in runs]]
+                )
 
 
 WORKS = ["extraction", "prose", "prefill", "equal", "mixed", "masks", "sampling", "prefix", "installed", "long"]
@@ -245,8 +268,12 @@ def main():
     arguments = parser.parse_args()
     bench = Bench(arguments.model, arguments.rounds)
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("mlx", "mlx-lm", "llguidance"))
-    print(f"{arguments.model}, {bench.engine._batch.model.dtype}, {mx.default_device()}, {mx.device_info().get('device_name')}")
-    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n")
+    print(
+        f"{arguments.model}, {bench.engine._batch.model.dtype}, {mx.default_device()}, {mx.device_info().get('device_name')}"
+    )
+    print(
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n"
+    )
     print("| Work | Unit | minigen | Other | Ratio (range) |\n|---|---|---|---|---|")
     for work in arguments.only.split(","):
         getattr(bench, work)()

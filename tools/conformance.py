@@ -98,11 +98,17 @@ def judge(engine, schema, examples, times):
 
 
 def score(arguments):
-    path = arguments.tokenizer or hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, hub.SMALL_FILES) / "tokenizer.json"
+    path = (
+        arguments.tokenizer
+        or hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, hub.SMALL_FILES) / "tokenizer.json"
+    )
     encoder = tokenizers.Tokenizer.from_file(str(path))
     encoder.encode_special_tokens = True
     eos = next(token for token in map(encoder.token_to_id, ["<|eot_id|>", "<|im_end|>", "</s>"]) if token is not None)
-    sides = [(kind(path, eos), Counter(), {m: [] for m in ("first mask", "first use", "second walk", "invalid")}) for kind in (Minigen, Llguidance)]
+    sides = [
+        (kind(path, eos), Counter(), {m: [] for m in ("first mask", "first use", "second walk", "invalid")})
+        for kind in (Minigen, Llguidance)
+    ]
     for name, schema, tests in read_groups(arguments.folder):
         texts = [(json.dumps(test["data"], ensure_ascii=False), test["valid"]) for test in tests]
         texts = [(text, valid) for text, valid in texts if not any("\ud800" <= char <= "\udfff" for char in text)]
@@ -113,9 +119,14 @@ def score(arguments):
             if arguments.verbose and outcome != "pass":
                 print(type(engine).__name__, outcome, name)
     for engine, counts, times in sides:
-        print(f"{type(engine).__name__}: {counts['pass'] / counts.total():.1%} of {counts.total()} pass, {dict(counts)}")
+        print(
+            f"{type(engine).__name__}: {counts['pass'] / counts.total():.1%} of {counts.total()} pass, {dict(counts)}"
+        )
         print(f"  first mask {1000 * statistics.median(times['first mask'] or [0]):.2f} ms (median)", end="")
-        print(*(f", {m} {1000 * statistics.fmean(times[m] or [0]):.3f} ms a token" for m in ("first use", "second walk")), sep="")
+        print(
+            *(f", {m} {1000 * statistics.fmean(times[m] or [0]):.3f} ms a token" for m in ("first use", "second walk")),
+            sep="",
+        )
     return sides[0][1]["accepts invalid"]
 
 

@@ -23,7 +23,10 @@ DOCUMENT = (Path(__file__).parent / "directory.md").read_text()
 PARTNERS = ["Methodist Hospital", "Mercy Hospital", "Boston Medical Center", "Denver Medical Center", "Lakeside Clinic"]
 PROMPTS = {
     "Houston": ("List 50 hospitals in Houston.", []),
-    "Directory": (DOCUMENT + "\nList all the associations mentioned in the document above.", re.findall(r"\*\*(.*?)\*\*", DOCUMENT)),
+    "Directory": (
+        DOCUMENT + "\nList all the associations mentioned in the document above.",
+        re.findall(r"\*\*(.*?)\*\*", DOCUMENT),
+    ),
     "Partners": (
         f"Our partners are {', '.join(PARTNERS[:-1])} and {PARTNERS[-1]}.\n\nList all the hospitals mentioned in the text above.",
         PARTNERS,
@@ -34,7 +37,12 @@ SETTINGS = {"greedy": {}, "top_p=0.1": {"top_p": 0.1, "seed": 0}, "repetition_pe
 
 def schema(unique):
     results = {"type": "array", "items": {"type": "string"}} | ({"uniqueItems": True} if unique else {})
-    return {"type": "object", "properties": {"results": results}, "required": ["results"], "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": {"results": results},
+        "required": ["results"],
+        "additionalProperties": False,
+    }
 
 
 def ours(engine, prompt, truth, unique, **options):
@@ -55,7 +63,13 @@ def main():
     for name, (prompt, truth) in PROMPTS.items():
         for unique in (False, True):
             for setting, options in SETTINGS.items():
-                print(name, setting, "uniqueItems" * unique, "|", ours(engine, prompt, truth, unique, max_tokens=budget, **options))
+                print(
+                    name,
+                    setting,
+                    "uniqueItems" * unique,
+                    "|",
+                    ours(engine, prompt, truth, unique, max_tokens=budget, **options),
+                )
         with mock.patch.object(Answer, "_close_at", return_value=False):
             print(name, "choosing again instead |", ours(engine, prompt, truth, True, max_tokens=300))
         print(name, "masking only |", ours(engine, prompt, truth, True, max_tokens=300, stop_loops=False))
@@ -64,7 +78,15 @@ def main():
             processors = [masks.processor(schema(False))]
             tokens = list(peer.tokens(reference, ids, budget, eos_ids, logits_processors=processors, sampler=sampler))
             text = b"".join(engine.vocabulary.tokens[token] for token in tokens).decode(errors="replace")
-            print(name, setting, "mlx-lm |", len(tokens), "spent,", "cut off" if len(tokens) == budget else repr(text), flush=True)
+            print(
+                name,
+                setting,
+                "mlx-lm |",
+                len(tokens),
+                "spent,",
+                "cut off" if len(tokens) == budget else repr(text),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -137,7 +137,9 @@ def write_model(folder, tokenizer=None, shards=1, seed=0, dtype=mx.float32, edit
     weights = quantized(weights, config["quantization"]) if "quantization" in config else weights
     if edit:
         edit(weights)
-    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
+    files = (
+        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
+    )
     homes = {name: files[index % shards] for index, name in enumerate(weights)}
     for file in files:
         save({name: array for name, array in weights.items() if homes[name] == file}, folder / file)

@@ -8,7 +8,6 @@ never let a dead end through. Answers are remembered; a new state usually costs 
 import heapq
 import itertools
 from collections.abc import Generator
-from typing import NamedTuple
 
 from minigen.constraint import charset
 from minigen.constraint.cache import ENTRY_BYTES, allowance, memo
@@ -45,29 +44,36 @@ FILLER_ORDER = bytes(dict.fromkeys(b"0123456789abcdefghijklmnopqrstuvwxyz" + byt
 FILLER_RANK = bytes(map(FILLER_ORDER.index, range(256)))
 
 
-class Ending(NamedTuple):
+class Ending:
     """A text as a tree of pieces, so that the endings of successive states share their tails."""
 
-    size: int
-    pieces: tuple["Ending | bytes", ...] = ()
+    __slots__ = ("size", "first", "second")
+
+    def __init__(self, size: int, first: "Ending | bytes", second: "Ending | bytes" = b"") -> None:
+        self.size, self.first, self.second = size, first, second
 
     def text(self) -> bytes:
-        text, stack = bytearray(), list(reversed(self.pieces))
+        text, stack = bytearray(), [self.second, self.first]
         while stack:
             piece = stack.pop()
             if isinstance(piece, bytes):
                 text += piece
             else:
-                stack += reversed(piece.pieces)
+                stack += piece.second, piece.first
         return bytes(text)
 
 
+FINISHED = Ending(0, b"")
+
+
 def _leaf(text: bytes | None) -> Ending | None:
-    return None if text is None else Ending(len(text), (text,))
+    return None if text is None else Ending(len(text), text)
 
 
 def _join(first: Ending | None, second: Ending | None) -> Ending | None:
-    return Ending(first.size + second.size, (first, second)) if first and second else None
+    if first is FINISHED or second is FINISHED:
+        return first if second is FINISHED else second
+    return Ending(first.size + second.size, first, second) if first and second else None
 
 
 def _best(texts: list[bytes | None]) -> bytes | None:
@@ -88,13 +94,15 @@ class Endings:
         self._examples: dict[tuple[Term, Style | None], bytes | None] = {}
         allowance.watch(self)
 
-    def cache_clear(self) -> None:
+    def clear(self) -> None:
         self._known, self._examples = {}, {}
 
     def of(self, term: Term) -> Ending | None:
         known = self._known
         if term in known:
             return known[term]
+        if isinstance(term, Cat) and term.head in known and term.tail in known:  # the usual new state
+            return _join(known[term.head], known[term.tail])
         # A term that needs its own ending is given last round's answer, until the answers stop improving.
         guesses: dict[Term, Ending | None] = {}
         while True:
@@ -136,7 +144,7 @@ class Endings:
 
     def _search(self, term: Term) -> Search:
         if term.nullable:
-            return Ending(0)
+            return FINISHED
         best = None
         if isinstance(term, Cat):
             head = yield term.head
@@ -205,6 +213,8 @@ class Endings:
             return self._symbol(term.symbols, style)
         if isinstance(term, Words):
             for word in sorted(term.options, key=lambda word: (len(word), word)):
+                if style is None and self.alphabet.issuperset(word):
+                    return bytes(word)
                 if (text := _concatenate([self._symbol((symbol, symbol + 1), style) for symbol in word])) is not None:
                     return text
         if isinstance(term, Cat):

@@ -9,8 +9,8 @@ and a wide lexeme that has not been seen before costs milliseconds.
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -27,6 +27,7 @@ from minigen.constraint.terms import (
     Lazy,
     Or,
     Term,
+    Words,
     all_of,
     any_of,
     as_length,
@@ -38,18 +39,19 @@ from minigen.constraint.terms import (
     parts_of,
     sequence,
 )
-from minigen.constraint.tokensets import Columns, SortedTokens, Trie, as_mask
+from minigen.constraint.tokensets import Columns, Exits, SortedTokens, Trie, as_mask
 from minigen.text.vocabulary import Vocabulary
 
 WIDE_NODES = 1500  # a trie walk that passes this many nodes starts again by columns
 WIDE_BYTES = 20  # and a state with this many edges out does not try the trie at all
 CACHED_MASKS = 256
+NOTHING: frozenset[Any] = frozenset()
 
 
 class Block:
     """The tokens that end inside one lexeme: a few as `ids`, or many as `bits` (see `Columns`)."""
 
-    def __init__(self, lexeme: Term, ids: frozenset[int] = frozenset(), bits: int = 0) -> None:
+    def __init__(self, lexeme: Term, ids: frozenset[int] = NOTHING, bits: int = 0) -> None:
         self.lexeme, self.ids, self.bits = lexeme, ids, bits
         allowance.spend(40 * len(ids) + bits.bit_length() // 7)
 
@@ -62,6 +64,9 @@ class Walk(NamedTuple):
     suspects: frozenset[int] = frozenset()  # tokens that may repeat a distinct value, to be checked one by one
 
 
+NO_WALK = Walk()
+
+
 class Masker:
     """The masks of one vocabulary. Use `masker_for`, so that its work is shared."""
 
@@ -69,12 +74,12 @@ class Masker:
         self.texts, self.eos_ids = vocabulary.tokens, vocabulary.eos_ids
         self.longest = max(map(len, self.texts))
         self._sorted = SortedTokens(self.texts)
-        whole = [(0, len(self._sorted.ids), 0)] if self._sorted.ids else []
-        self.root = Trie(self._sorted, whole.copy)
+        self.root = Trie(self._sorted, [(0, len(self._sorted.ids), 0)])
         self._columns = Columns(self._sorted, len(self.texts))
         alphabet = frozenset(text[0] for text in self.texts if len(text) == 1)
         self.endings = ANY_BYTES if len(alphabet) == 256 else Endings(alphabet)
         self._walk = memo(self._find_walk)
+        self._exit_trie = memo(self._find_exit_trie)
         self._recipe = memo(self._find_recipe)
         self._array = functools.lru_cache(maxsize=CACHED_MASKS)(self._build_array)
         self._flags = functools.lru_cache(maxsize=32)(self._find_flags)
@@ -103,13 +108,14 @@ class Masker:
 
     def _find_recipe(self, state: Term, with_repeats: bool) -> tuple[frozenset[Block], frozenset[int], bool]:
         blocks, _, suspects = self._walk(state, self.root)
-        checked = () if with_repeats else suspects
-        banned = frozenset(token for token in checked if self.advance(state, token) is EMPTY)
-        return blocks, banned, state.nullable
+        if with_repeats or not suspects:
+            return blocks, NOTHING, state.nullable
+        wide = self._flags(frozenset(block for block in blocks if block.bits))
+        offered = set(filter(wide.__getitem__, suspects)).union(*(suspects & block.ids for block in blocks))
+        return blocks, frozenset(token for token in offered if self.advance(state, token) is EMPTY), state.nullable
 
     def _build_array(self, blocks: Iterable[Block], banned: frozenset[int], complete: bool) -> mx.array:
-        wide = frozenset(block for block in blocks if block.bits)
-        flags = bytearray(self._flags(wide) if wide else len(self.texts))
+        flags = bytearray(self._flags(frozenset(block for block in blocks if block.bits)))
         for block in blocks:
             for token in block.ids:
                 flags[token] = 1
@@ -120,15 +126,17 @@ class Masker:
         return as_mask(flags)
 
     def _find_flags(self, blocks: frozenset[Block]) -> bytes:
-        return self._columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks)))
+        return self._columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks), 0))
 
     def _find_walk(self, term: Term, trie: Trie) -> Walk:
         if not self.endings.of(term):
-            return Walk()
+            return NO_WALK
         if isinstance(term, Cat):
             return self._walk_in_turn(sequence(term), trie)
         if isinstance(term, Or):
             return self._walk_options(term, trie)
+        if isinstance(term, Words) and len(term.options) == 1:
+            return self._walk_literal(term, trie)
         if isinstance(term, Distinct):
             return self._walk_distinct(term, trie)
         if isinstance(term, Lazy) and not isinstance(term, Spelled):
@@ -150,10 +158,11 @@ class Masker:
     def _walk_options(self, term: Or, trie: Trie) -> Walk:
         walks = [self._walk(part, trie) for part in term.parts if not first_bytes(part).isdisjoint(trie.children)]
         exits = {trie for walk in walks for trie in walk.exits} | ({trie} if term.nullable else set())
-        blocks, _, suspects = _union(walks, ())
-        if suspects:  # a token that another option allows outright needs no check
-            suspects = suspects.difference(*(block.ids for walk in walks if not walk.suspects for block in walk.blocks))
-        return Walk(blocks, tuple(exits), suspects)
+        joined = _union(walks, exits)
+        if not joined.suspects:
+            return joined
+        outright = (block.ids for walk in walks if not walk.suspects for block in walk.blocks)  # these need no check
+        return joined._replace(suspects=joined.suspects.difference(*outright))
 
     def _walk_distinct(self, term: Distinct, trie: Trie) -> Walk:
         """Walk as if any value would do. Suspect the tokens that spell a value that is taken, or needed later."""
@@ -193,7 +202,7 @@ class Masker:
                     if rest is not value:  # a state that loops has endless ways to differ
                         found += child.ended
         allowance.spend(40 * len(found))
-        return frozenset(found)
+        return frozenset(found) or NOTHING
 
     def _without_far_limits(self, term: Spelled) -> Term:
         """Drop a length limit that no single token can reach, so that a long string's states share one walk."""
@@ -213,6 +222,17 @@ class Masker:
         endings = map(self.endings.of, self._columns.run(spelled(text, style))[0])
         return max((ending.size for ending in endings if ending), default=0)
 
+    def _walk_literal(self, literal: Words, trie: Trie) -> Walk:
+        """Most lexemes are keys and punctuation, which are one path in the trie and need no derivatives."""
+        ids: list[int] = []
+        node = trie
+        for byte in min(literal.options):
+            if byte not in node.children:
+                return Walk(_blocks(literal, ids)) if ids else NO_WALK
+            node = node.children[byte]
+            ids += node.ended
+        return Walk(_blocks(literal, ids), (node,) if node.children else ())
+
     def _walk_lexeme(self, lexeme: Term, trie: Trie) -> Walk:
         if trie is self.root and len(first_bytes(lexeme)) >= WIDE_BYTES:
             return self._walk_columns(lexeme)
@@ -229,28 +249,40 @@ class Masker:
                     nodes.append((child, target))
                     if target.nullable:
                         exits.append(child)
-        ids = frozenset(token for state, tokens in ends.items() if self.endings.of(state) for token in tokens)
+        ids = [token for state, tokens in ends.items() if self.endings.of(state) for token in tokens]
         if len(exits) > 1:
-            exits = [Trie(self._sorted, [span for node in exits for span in node.spans()].copy)]
-        return Walk(frozenset([Block(lexeme, ids)] if ids else []), (*exits, *[trie] * lexeme.nullable))
+            exits = [Trie(self._sorted, tuple(span for node in exits for span in node.spans))]
+        return Walk(_blocks(lexeme, ids), (*exits, *[trie] * lexeme.nullable))
 
     def _walk_columns(self, lexeme: Term) -> Walk:
         ends, exits = self._columns.run(lexeme)
         bits = functools.reduce(operator.or_, (tokens for state, tokens in ends.items() if self.endings.of(state)), 0)
-        allowance.spend(sum(tokens.bit_length() // 7 for _, tokens in exits))
-
-        def spans() -> Iterator[tuple[int, int, int]]:
-            return ((index, index + 1, column) for column, tokens in exits for index in self._columns.indices(tokens))
-
-        tries = [Trie(self._sorted, spans)] * bool(exits) + [self.root] * lexeme.nullable
+        tries = ([self._exit_trie(exits)] if exits.by_column else []) + [self.root] * lexeme.nullable
         return Walk(frozenset([Block(lexeme, bits=bits)]), tuple(tries))
+
+    def _find_exit_trie(self, exits: Exits) -> Trie:
+        """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
+        allowance.spend(sum(tokens.bit_length() // 7 for _, tokens in exits.by_column))
+        return Trie(self._sorted, exits)
+
+
+def _blocks(lexeme: Term, ids: list[int]) -> frozenset[Block]:
+    return frozenset([Block(lexeme, frozenset(ids))]) if ids else NOTHING
 
 
 def _union(walks: list[Walk], exits: Iterable[Trie]) -> Walk:
-    blocks: frozenset[Block] = frozenset().union(*[walk.blocks for walk in walks])
-    suspects: frozenset[int] = frozenset().union(*[walk.suspects for walk in walks])
-    allowance.spend(40 * (len(blocks) + len(suspects)))
-    return Walk(blocks, tuple(exits), suspects)
+    walks = [walk for walk in walks if walk.blocks or walk.suspects]
+    if not exits and (not walks or (len(walks) == 1 and not walks[0].exits)):
+        return walks[0] if walks else NO_WALK
+    return Walk(_merged([walk.blocks for walk in walks]), tuple(exits), _merged([walk.suspects for walk in walks]))
+
+
+def _merged(sets: list[frozenset[Any]]) -> frozenset[Any]:
+    """Usually at most one set has members, and it is shared rather than copied."""
+    filled = [members for members in sets if members] or [NOTHING]
+    if len(filled) > 1:
+        allowance.spend(30 * sum(map(len, filled)))
+    return filled[0].union(*filled[1:]) if len(filled) > 1 else filled[0]
 
 
 def _steps(node: Trie, state: Term) -> list[tuple[int, Trie, Term]]:

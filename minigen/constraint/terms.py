@@ -19,8 +19,19 @@ from minigen.constraint.charset import Charset
 Word = tuple[int, ...]
 MAX_DEPTH = 16  # choices nested deeper are flattened, as `derive` recurses through them
 
-# Keyed by hash alone: a key that held the fields would keep a recursive schema alive forever.
-_interned: "weakref.WeakValueDictionary[int, Term]" = weakref.WeakValueDictionary()
+
+class Registry:
+    """Every live term, by hash alone: a key that held the fields would keep a recursive schema alive forever."""
+
+    def __init__(self) -> None:
+        self.terms: dict[int, weakref.ref[Term]] = {}
+        allowance.watch(self)
+
+    def clear(self) -> None:
+        self.terms = {key: reference for key, reference in self.terms.copy().items() if reference()}
+
+
+_registry = Registry()
 
 
 class Interned(type):
@@ -28,11 +39,12 @@ class Interned(type):
 
     def __call__(cls, *fields: Any) -> Any:
         key = hash((cls, fields))
-        term = _interned.get(key)
-        if term is None or type(term) is not cls or term.fields != fields:
+        reference = _registry.terms.get(key)
+        term = reference and reference()
+        if not term or type(term) is not cls or term.fields != fields:
             term = type.__call__(cls, *fields)
             term.fields = fields
-            _interned[key] = term
+            _registry.terms[key] = weakref.ref(term)
         return term
 
 
@@ -100,10 +112,13 @@ class Cat(Term):
         self.depth = max(head.depth, tail.depth) if head.nullable else head.depth
 
     def step(self, symbol: int) -> Term:
-        options = [cat(derive(head, symbol), tail) for head, tail in self._splits()]
-        return any_of(*options)
+        if not self.head.nullable:
+            return cat(derive(self.head, symbol), self.tail)
+        return any_of(*[cat(derive(head, symbol), tail) for head, tail in self._splits()])
 
     def first_sets(self) -> Iterable[Charset]:
+        if not self.head.nullable:
+            return first_sets(self.head)
         return [symbols for head, _ in self._splits() for symbols in first_sets(head)]
 
     def _splits(self) -> Iterator[tuple[Term, Term]]:
@@ -227,7 +242,9 @@ def cat(*terms: Term) -> Term:
         elif term is not EPSILON:
             for part in reversed(list(sequence(term))) if isinstance(term, Cat) else (term,):
                 too_deep = part.depth > MAX_DEPTH and isinstance(part, Or)
-                result = any_of(*[cat(option, result) for option in parts_of(part, Or)]) if too_deep else Cat(part, result)
+                result = (
+                    any_of(*[cat(option, result) for option in parts_of(part, Or)]) if too_deep else Cat(part, result)
+                )
     return result
 
 
@@ -343,9 +360,14 @@ def derive(term: Term, symbol: int) -> Term:
 
 def follow(term: Term, symbols: Iterable[int]) -> Term:
     """What is left of `term` after a whole text."""
+    tail: Term = EPSILON  # set aside while the symbols stay within the head, which saves a new state for each
     for symbol in symbols:
+        if term.nullable:
+            term, tail = cat(term, tail), EPSILON
+        if tail is EPSILON and isinstance(term, Cat) and not term.head.nullable:
+            term, tail = term.head, term.tail
         term = derive(term, symbol)
-    return term
+    return cat(term, tail)
 
 
 @memo

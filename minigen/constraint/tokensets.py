@@ -6,9 +6,11 @@ wide one, such as the inside of a string: all tokens advance together, one byte 
 
 import bisect
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -28,34 +30,33 @@ class SortedTokens:
 class Trie:
     """Tokens, or the unread ends of tokens, by next byte. A node is opened when it is first visited."""
 
-    def __init__(self, tokens: SortedTokens, spans: Callable[[], Iterable[Span]]) -> None:
+    __slots__ = ("tokens", "spans", "ended", "children")
+    ended: tuple[int, ...]  # the tokens that have no bytes left
+    children: dict[int, "Trie"]
+
+    def __init__(self, tokens: SortedTokens, spans: Iterable[Span]) -> None:
         self.tokens, self.spans = tokens, spans
 
-    @functools.cached_property
-    def ended(self) -> list[int]:
-        """The tokens that have no bytes left."""
+    def __getattr__(self, name: str) -> Any:
+        """Python comes here only while `ended` and `children` are still unset."""
         ids, texts = self.tokens.ids, self.tokens.texts
-        return [
-            ids[index]
-            for start, stop, depth in self.spans()
-            for index in range(start, bisect.bisect_right(texts, texts[start][:depth], start, stop))
-        ]
-
-    @functools.cached_property
-    def children(self) -> dict[int, "Trie"]:
-        texts = self.tokens.texts
+        ended: list[int] = []
         groups: dict[int, list[Span]] = {}
-        for start, stop, depth in self.spans():
-            start = bisect.bisect_right(texts, texts[start][:depth], start, stop)
+        for start, stop, depth in self.spans:
+            while start < stop and len(texts[start]) == depth:
+                ended.append(ids[start])
+                start += 1
             while start < stop:
                 byte = texts[start][depth]
                 end = bisect.bisect_right(texts, byte, start, stop, key=operator.itemgetter(depth))
                 groups.setdefault(byte, []).append((start, end, depth + 1))
                 start = end
-        return {byte: Trie(self.tokens, spans.copy) for byte, spans in groups.items()}
+        self.ended = tuple(ended)
+        self.children = {byte: Trie(self.tokens, tuple(spans)) for byte, spans in groups.items()}
+        return object.__getattribute__(self, name)
 
     def everything(self) -> list[int]:
-        return [token for start, stop, _ in self.spans() for token in self.tokens.ids[start:stop]]
+        return [token for start, stop, _ in self.spans for token in self.tokens.ids[start:stop]]
 
 
 class Columns:
@@ -78,10 +79,10 @@ class Columns:
         self._below = functools.cache(self._find_below)
         self._matching = functools.lru_cache(maxsize=256)(self._find_matching)
 
-    def run(self, start: Term) -> tuple[dict[Term, int], list[tuple[int, int]]]:
-        """The tokens that end in each state, and by column, those that go on past an accepting state."""
+    def run(self, start: Term) -> tuple[dict[Term, int], "Exits"]:
+        """The tokens that end in each state, and those that go on past an accepting state."""
         ends: dict[Term, int] = {}
-        exits = []
+        exits: dict[int, int] = {}
         states = {start: self._has_byte[0]}
         for column, has_more in enumerate(self._has_byte[1:]):
             following: dict[Term, int] = {}
@@ -97,17 +98,13 @@ class Columns:
                 if going_on:
                     states[state] = going_on
                     if state.nullable:
-                        exits.append((column + 1, going_on))
-        return ends, exits
-
-    def indices(self, tokens: int) -> Iterator[int]:
-        """The members of a set, as places in sorted order."""
-        return itertools.compress(self.order, _unpack(tokens, len(self.order)))
+                        exits[column + 1] = exits.get(column + 1, 0) | going_on
+        return ends, Exits(self, tuple(exits.items()))
 
     def flags(self, tokens: int) -> bytes:
         """One byte for each token id: 1 if the token is in the set."""
         unpacked = as_mask(_unpack(tokens, len(self.order) + 1))
-        return bytes(mx.take(unpacked, self._gather, stream=mx.cpu))
+        return bytes(mx.take_along_axis(unpacked, self._gather, axis=0, stream=mx.cpu))
 
     def _find_below(self, limit: int) -> list[int]:
         digits = b"1" * limit + b"0" * (256 - limit)
@@ -119,6 +116,20 @@ class Columns:
         for start, stop in charset.ranges(symbols):
             found = [bits | (low ^ high) for bits, low, high in zip(found, self._below(start), self._below(stop))]
         return found
+
+
+@dataclass(frozen=True)
+class Exits:
+    """Sets of tokens, each with the column at which they leave a lexeme. As spans, they are listed only on demand."""
+
+    columns: Columns
+    by_column: tuple[tuple[int, int], ...]
+
+    def __iter__(self) -> Iterator[Span]:
+        for column, tokens in self.by_column:
+            for found in re.finditer(b"\1", _unpack(tokens, 0)):
+                index = self.columns.order[found.start()]
+                yield index, index + 1, column
 
 
 def as_mask(flags: bytes | bytearray) -> mx.array:

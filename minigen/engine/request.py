@@ -91,7 +91,11 @@ class Result:
 
 
 def check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int if kind is int else int | float) or not lowest <= value <= highest:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int if kind is int else int | float)
+        or not lowest <= value <= highest
+    ):
         limits = f"of at least {lowest}" if highest == 2**63 else f"from {lowest} to {highest}"
         raise RequestError(f"{name} must be {'an integer' if kind is int else 'a number'} {limits}, not {value!r:.40}")
 

@@ -26,7 +26,9 @@ def command(folder, capsys):
 
 
 def test_generate_prints_only_the_answer_and_warns_of_the_budget(command):
-    status, out, err = command("generate", "--prompt", "hi", "--temp", 0.5, "--system", "x", "--regex", "[a-z]{99}|x+", "-m", 3)
+    status, out, err = command(
+        "generate", "--prompt", "hi", "--temp", 0.5, "--system", "x", "--regex", "[a-z]{99}|x+", "-m", 3
+    )
     assert status == 0 and re.fullmatch("x+\n", out)
     assert "tokens a second" in err and "may be cut short" in err
 
@@ -44,7 +46,11 @@ def test_standard_input(folder):
 @pytest.mark.parametrize(("encoding", "newline"), SAVED_AS)
 def test_files_as_editors_save_them(encoding, newline, command, tmp_path):
     def outputs(encoding, newline, padding):
-        texts = {"prompt": "café\nau lait", "schema": SCHEMA, "lines": "\n".join(json.dumps(line, ensure_ascii=False) for line in LINES)}
+        texts = {
+            "prompt": "café\nau lait",
+            "schema": SCHEMA,
+            "lines": "\n".join(json.dumps(line, ensure_ascii=False) for line in LINES),
+        }
         for name, text in texts.items():
             (tmp_path / name).write_text(text + padding, encoding, newline=newline)
         generated = command("generate", "--prompt-file", tmp_path / "prompt", "--schema", tmp_path / "schema", "-m", 20)
@@ -75,7 +81,13 @@ def test_bad_input_gets_one_line(arguments, message, command, tmp_path, monkeypa
 
 
 def test_batch_runs_the_rest_after_a_bad_line(command, tmp_path):
-    bad = ["{", "[]", '{"prompt": "a", "colour": 1}', '{"prompt": "a", "regex": "("}', '{"prompt": "\\ud800", "id": "\\ud800"}']
+    bad = [
+        "{",
+        "[]",
+        '{"prompt": "a", "colour": 1}',
+        '{"prompt": "a", "regex": "("}',
+        '{"prompt": "\\ud800", "id": "\\ud800"}',
+    ]
     (tmp_path / "in").write_text("\n".join([*map(json.dumps, LINES), "", *bad]))
     status, out, err = command("batch", tmp_path / "in", "--max-tokens", 9)
     results = {result["line"]: result for result in map(json.loads, out.splitlines())}
@@ -98,7 +110,9 @@ def test_batch_resumes(command, tmp_path):
     for cut in (0, 3, first, first + 1, first + 30, len(complete)):
         output.write_bytes(complete[:cut])
         assert command("batch", source, "-o", output)[0] == 0
-        assert texts(output.read_bytes()) == texts(complete) and output.read_bytes().startswith(complete[: min(cut, first)])
+        assert texts(output.read_bytes()) == texts(complete) and output.read_bytes().startswith(
+            complete[: min(cut, first)]
+        )
 
 
 def test_dfa(command):

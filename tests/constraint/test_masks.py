@@ -113,4 +113,4 @@ def test_memory_is_bounded_and_forgetting_changes_nothing(vocabulary, monkeypatc
     assert walks() == remembered
     gc.collect()
     assert dropped() is None
-    assert terms.derive.cache_info().currsize <= 300_000 // cache.ENTRY_BYTES
+    assert len(terms.first_sets.__self__) <= 300_000 // cache.ENTRY_BYTES

@@ -18,7 +18,9 @@ DOG = {"properties": {"kind": {"const": "dog"}, "bark": STRING}, "required": ["k
 
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["id"])
 def test_cases_shaped_like_other_engines_bug_reports(case):
-    constraint = Regex(case["constraint"]) if case["kind"] == "regex" else JsonSchema(case["constraint"], extra_keys=True)
+    constraint = (
+        Regex(case["constraint"]) if case["kind"] == "regex" else JsonSchema(case["constraint"], extra_keys=True)
+    )
     assert all(map(constraint.matches, case["accept"]))
     assert not any(map(constraint.matches, case["reject"]))
 
@@ -72,7 +74,11 @@ def test_formats(name, vocabulary):
         ({"pattern": "^a$"}, ['"a"'], [r'"a\n"']),
         ({"not": {"pattern": "^a$"}}, ['"b"'], ['"a"', r'"a\n"']),
         ({"pattern": r"^\D$"}, ['"é"'], ['"٣"']),
-        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)$"}, ['"-12.50"'], ['"-."', '"1.234"']),
+        (
+            {"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)$"},
+            ['"-12.50"'],
+            ['"-."', '"1.234"'],
+        ),
         ({"format": "colour"}, ['"anything"'], []),
         ({"oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]}, ['"1.2.3.4"', '"::1"'], ['"x"']),
         ({"uniqueItems": True}, ['["a","\\u0062",1,true,[1],[true]]'], ['["a","\\u0061"]', "[1,1.0]", "[0,-0]"]),
@@ -90,7 +96,11 @@ def test_formats(name, vocabulary):
         # Draft 7 ignores what stands beside a $ref, so under `not` only the $ref may be relied on.
         (DRAFT_7 | {"not": {"$ref": "#/definitions/s", "maxLength": 1}, "definitions": {"s": STRING}}, ["1"], ['"ab"']),
         ({"$ref": "#x", "$defs": {"a": {"$anchor": "x"} | STRING}}, ['""'], ["1"]),
-        ({"$id": "urn:a", "$ref": "urn:b#/$defs/~1%25", "$defs": {"b": {"$id": "urn:b", "$defs": {"/%": STRING}}}}, ['""'], ["1"]),
+        (
+            {"$id": "urn:a", "$ref": "urn:b#/$defs/~1%25", "$defs": {"b": {"$id": "urn:b", "$defs": {"/%": STRING}}}},
+            ['""'],
+            ["1"],
+        ),
     ],
 )
 def test_edges(schema, accepted, rejected):
@@ -125,7 +135,10 @@ def test_options():
         ("{", "not JSON.*line 1"),
         ({"const": {1, 2}}, "not JSON"),
         (False, "nothing can match"),
-        ({"type": "object", "properties": {"a": INTEGER | {"minimum": 2, "maximum": 1}}, "required": ["a"]}, "#/properties/a"),
+        (
+            {"type": "object", "properties": {"a": INTEGER | {"minimum": 2, "maximum": 1}}, "required": ["a"]},
+            "#/properties/a",
+        ),
         ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "nothing can match"),
         ({"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "minItems": 3}, "nothing can match"),
         ({"type": "object", "properties": {"a": {}}, "minProperties": 2}, "extra_keys"),
@@ -147,7 +160,9 @@ def nested(depth):
     return schema
 
 
-TWO_READINGS = {"anyOf": [{"items": {"$ref": "#"}, "maxItems": 2}, {"items": {"$ref": "#"}, "minItems": 1}, {"items": {}}]}
+TWO_READINGS = {
+    "anyOf": [{"items": {"$ref": "#"}, "maxItems": 2}, {"items": {"$ref": "#"}, "minItems": 1}, {"items": {}}]
+}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,11 @@ from minigen import JsonSchema, Regex, RequestError
 from tests import generators
 from tests.scripted import PROMPT, scripted, writes
 
-STORY = {"type": "object", "properties": {"name": {"type": "string"}, "ab": {"type": "integer"}}, "required": ["name", "ab"]}
+STORY = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "ab": {"type": "integer"}},
+    "required": ["name", "ab"],
+}
 HARD = [
     STORY,
     {"type": "array", "items": {"type": "string", "minLength": 1}, "uniqueItems": True, "minItems": 4},
@@ -31,11 +35,16 @@ def needed(engine, constraint):
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 @pytest.mark.parametrize("seed", range(len(HARD)))
 def test_every_answer_is_valid_at_every_budget(kind, seed, tmp_path):
-    engine, rng = minigen.load(tiny.write_model(tmp_path, tiny.tokenizer_json(kind, missing=b"\x04\xf1"))), random.Random(seed)
+    engine, rng = (
+        minigen.load(tiny.write_model(tmp_path, tiny.tokenizer_json(kind, missing=b"\x04\xf1"))),
+        random.Random(seed),
+    )
     schemas = [HARD[seed]] + [generators.satisfiable(lambda: generators.schema(rng), JsonSchema)[0] for _ in range(5)]
     patterns = [generators.satisfiable(lambda: generators.pattern(rng), Regex)[0] for _ in range(4)]
     cases = [(JsonSchema(schema), oracle.checker(schema)) for schema in schemas]
-    cases += [(Regex(source), lambda text, source=source: not re.fullmatch(source, text, re.ASCII)) for source in patterns]
+    cases += [
+        (Regex(source), lambda text, source=source: not re.fullmatch(source, text, re.ASCII)) for source in patterns
+    ]
     for constraint, problem in cases:
         least = needed(engine, constraint)
         budgets = range(least, least + 14)
@@ -54,7 +63,10 @@ def test_too_small_a_budget_is_refused_before_any_work_and_counted_in_tokens(fol
 
 
 def test_a_budget_that_never_binds_changes_nothing(folder):
-    engine, schema = scripted(folder, writes('{"name":"xyz the kiwi","ab":7}', '{"name":"xyz the","ab":7}')), JsonSchema(STORY)
+    engine, schema = (
+        scripted(folder, writes('{"name":"xyz the kiwi","ab":7}', '{"name":"xyz the","ab":7}')),
+        JsonSchema(STORY),
+    )
     free = engine.generate(PROMPT, constraint=schema)
     exact, short = (engine.generate(PROMPT, constraint=schema, max_tokens=len(free.tokens) - less) for less in (0, 2))
     assert (exact.text, exact.finish_reason) == (free.text, "stop")

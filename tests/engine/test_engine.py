@@ -84,7 +84,9 @@ def random_request(rng):
     if kind < 0.5:
         source, regex = generators.satisfiable(lambda: generators.pattern(rng), Regex)
         return Request(prompt, constraint=regex, **options), re.compile(source, re.ASCII).fullmatch
-    source, schema = generators.satisfiable(lambda: generators.schema(rng, kind=rng.choice(["array", "object"])), JsonSchema)
+    source, schema = generators.satisfiable(
+        lambda: generators.schema(rng, kind=rng.choice(["array", "object"])), JsonSchema
+    )
     return Request(prompt, constraint=schema, **options), lambda text: oracle.checker(source)(text) is None
 
 
@@ -112,7 +114,11 @@ def test_random_mixes_are_sound_isolated_and_contained(seed, folder, alone):
         if result.finish_reason in ("cancelled", "error"):
             assert job.cancelled or job.answer.accept is explode
         else:
-            assert (result.tokens, result.text, result.finish_reason) == (expected.tokens, expected.text, expected.finish_reason)
+            assert (result.tokens, result.text, result.finish_reason) == (
+                expected.tokens,
+                expected.text,
+                expected.finish_reason,
+            )
             assert is_valid(result.text) and len(result.tokens) <= job.request.max_tokens
             assert result.logprobs is None or [entry.token for entry in result.logprobs] == result.tokens
     assert not engine._batch.running
@@ -158,14 +164,20 @@ def test_prefix_reuse(folder, engine, alone):
 def test_drafts_save_passes(folder):
     schema = JsonSchema({"type": "array", "items": {"const": {"quantity": 1}}, "maxItems": 5})
     text = "[" + ",".join(['{"quantity":1}'] * 5) + "]"
-    fast, slow = (scripted(folder, writes(text), drafting=on).generate(PROMPT, constraint=schema) for on in (True, False))
+    fast, slow = (
+        scripted(folder, writes(text), drafting=on).generate(PROMPT, constraint=schema) for on in (True, False)
+    )
     assert fast.tokens == slow.tokens and fast.text == text
     assert slow.steps == len(slow.tokens) > 3 * fast.steps
 
 
 def test_stop_strings_match_across_tokens_and_are_never_shown(folder):
     engine = scripted(folder, writes("x the ab the abc ß 😀 END more"))
-    for stop, expected in {"e abc": "x the ab th", "😀 E": "x the ab the abc ß ", "more!": "x the ab the abc ß 😀 END more"}.items():
+    for stop, expected in {
+        "e abc": "x the ab th",
+        "😀 E": "x the ab the abc ß ",
+        "more!": "x the ab the abc ß 😀 END more",
+    }.items():
         stream = engine.stream(PROMPT, stop=stop)
         assert "".join(stream) == stream.result.text == expected and stream.result.finish_reason == "stop"
 
@@ -173,7 +185,9 @@ def test_stop_strings_match_across_tokens_and_are_never_shown(folder):
 def test_a_leading_space_is_dropped_except_when_continuing_text(piece_folder):
     engine = scripted(piece_folder, lambda text: [b"" if text.endswith(b" the") else b" the"])
     assert engine.generate("x").text == engine.generate("x", constraint=Choice(["the", "a"])).text == "the"
-    assert engine.generate("x", raw=True).text == engine.generate("x", raw=True, constraint=Regex(" ?the")).text == " the"
+    assert (
+        engine.generate("x", raw=True).text == engine.generate("x", raw=True, constraint=Regex(" ?the")).text == " the"
+    )
 
 
 def test_closing_or_dropping_a_stream_cancels_it(engine):
@@ -213,12 +227,19 @@ def test_the_process_exits_cleanly_while_threads_are_generating(folder):
 
 
 def test_ctrl_c_anywhere_in_a_step_changes_no_answer(engine, alone):
-    requests = [Request("ab " * 9, constraint=LIST, max_tokens=25), Request("ab " * 8, max_tokens=25, stop="the", top_k=9, seed=1)]
+    requests = [
+        Request("ab " * 9, constraint=LIST, max_tokens=25),
+        Request("ab " * 8, max_tokens=25, stop="the", top_k=9, seed=1),
+    ]
     expected, rng, interrupts = [alone(request).text for request in requests], random.Random(0), 0
 
     def interrupt_a_call(frame, event, _):
         nonlocal countdown
-        if "minigen" in frame.f_code.co_filename and frame.f_code.co_name != "__del__" and not frame.f_code.co_flags & 0x20:
+        if (
+            "minigen" in frame.f_code.co_filename
+            and frame.f_code.co_name != "__del__"
+            and not frame.f_code.co_flags & 0x20
+        ):
             countdown -= 1
             if countdown == 0:
                 raise KeyboardInterrupt

@@ -18,7 +18,9 @@ def run(folder, schema, *values, indent=None, **options):
     script = writes(*(json.dumps(value, ensure_ascii=False, indent=indent) for value in values))
     results = []
     for drafting in (True, False):
-        stream = scripted(folder, script, drafting=drafting).stream(PROMPT, constraint=JsonSchema(schema), **{"max_tokens": 1500} | options)
+        stream = scripted(folder, script, drafting=drafting).stream(
+            PROMPT, constraint=JsonSchema(schema), **{"max_tokens": 1500} | options
+        )
         streamed, result = "".join(stream), stream.result
         assert streamed == result.text == b"".join(stream._engine.vocabulary.tokens[t] for t in result.tokens).decode()
         assert oracle.checker(schema)(result.text) is None
@@ -111,7 +113,9 @@ def test_a_stream_never_takes_text_back(seed, folder):
 
 
 def test_a_stream_shows_what_cannot_be_a_repeat(folder):
-    stream = scripted(folder, writes('["kiwi","fig","plum"]'), drafting=False).stream(PROMPT, constraint=JsonSchema(STRINGS))
+    stream = scripted(folder, writes('["kiwi","fig","plum"]'), drafting=False).stream(
+        PROMPT, constraint=JsonSchema(STRINGS)
+    )
     shown = ""
     while "fig" not in shown:
         shown += next(stream)

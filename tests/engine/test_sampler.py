@@ -36,7 +36,9 @@ def tokens(logits, count=1, mask=None, penalized=(), **options):
 def test_distributions(options, weights):
     counts = Counter(tokens(LOGITS, 3000, **options))
     assert sorted(counts) == list(range(len(weights)))
-    assert [counts[token] / 3000 for token in sorted(counts)] == pytest.approx([w / sum(weights) for w in weights], abs=0.03)
+    assert [counts[token] / 3000 for token in sorted(counts)] == pytest.approx(
+        [w / sum(weights) for w in weights], abs=0.03
+    )
 
 
 @pytest.mark.parametrize("options", [{"top_p": 0.9}, {"top_p": 0.05}, {"top_k": 40, "top_p": 0.5}, {"min_p": 0.01}])

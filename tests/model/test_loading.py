@@ -40,7 +40,9 @@ def test_a_missing_or_cut_file_is_named(name, cut, tmp_path):
         minigen.load(tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "not on the Hub")])
+@pytest.mark.parametrize(
+    ("kind", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "not on the Hub")]
+)
 def test_hub_errors(kind, message, monkeypatch):
     error = getattr(huggingface_hub.errors, kind)
 
@@ -61,7 +63,9 @@ def test_hub_errors(kind, message, monkeypatch):
     ],
 )
 def test_which_layers_have_a_window(settings, windows, tmp_path):
-    assert minigen.load(tiny.write_model(tmp_path, sliding_window=16, **settings))._batch.model.config.windows == windows
+    assert (
+        minigen.load(tiny.write_model(tmp_path, sliding_window=16, **settings))._batch.model.config.windows == windows
+    )
 
 
 def test_bad_arguments(folder):
@@ -76,7 +80,10 @@ def test_bad_arguments(folder):
 @pytest.mark.parametrize("settings", [{}, {"quantization": {"group_size": 32, "bits": 8}}])
 def test_half_precision_stays_close(dtype, settings, tmp_path):
     tiny.write_model(tmp_path, **settings)
-    exact, half = (minigen.load(tmp_path, dtype=name).generate("hello there", max_tokens=1, logprobs=1) for name in ("float32", dtype))
+    exact, half = (
+        minigen.load(tmp_path, dtype=name).generate("hello there", max_tokens=1, logprobs=1)
+        for name in ("float32", dtype)
+    )
     assert half.logprobs[0].logprob == pytest.approx(exact.logprobs[0].logprob, abs=0.1)
 
 

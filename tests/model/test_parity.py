@@ -69,5 +69,7 @@ def test_smollm_gives_the_same_64_tokens(smollm):
 def test_smollm_prompts_equal_those_of_transformers(smollm):
     transformers = pytest.importorskip("transformers")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": json.dumps({"é": "<b>"})}]
-    expected = transformers.AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(messages, add_generation_prompt=True)
+    expected = transformers.AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
     assert smollm._tokenizer.encode_chat(messages) == expected["input_ids"]

@@ -39,7 +39,9 @@ def serving(engine, max_queue=8):
     server = Server(engine, "tiny", ("127.0.0.1", 0), "secret", max_queue, 200)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     try:
-        with openai.OpenAI(base_url=f"http://127.0.0.1:{server.server_port}/v1", api_key="secret", max_retries=0) as client:
+        with openai.OpenAI(
+            base_url=f"http://127.0.0.1:{server.server_port}/v1", api_key="secret", max_retries=0
+        ) as client:
             yield client
     finally:
         server.stop()
@@ -117,7 +119,10 @@ def test_other_constraints(client):
 
 
 def test_message_forms(client):
-    parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, {"role": "assistant", "content": None}]
+    parts = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "assistant", "content": None},
+    ]
     plain = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": ""}]
     first, second = (create(client, messages=messages + HELLO, max_tokens=9) for messages in (parts, plain))
     assert first.choices[0].message == second.choices[0].message
@@ -140,7 +145,9 @@ def test_tools(client, choice):
     [call] = reply.message.tool_calls
     assert reply.finish_reason == "tool_calls" and isinstance(call.function.parsed_arguments, Wrapper)
     with client.chat.completions.stream(**options) as stream:
-        assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == call.function.arguments
+        assert (
+            stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == call.function.arguments
+        )
     history = [*HELLO, reply.message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
     assert create(client, messages=history, max_tokens=1).usage.prompt_tokens > len(call.function.name) + 40
 
@@ -174,7 +181,10 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
         ({"guided_regex": "(", "stream": True}, "guided_regex.*column 1"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "cannot be combined"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "response_format.*#/type"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
+            "response_format.*#/type",
+        ),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
         ({"messages": []}, "messages"),
@@ -193,7 +203,12 @@ def test_transport_errors(client):
     with pytest.raises(openai.AuthenticationError):
         create(client.with_options(api_key="wrong"))
     path = "/v1/chat/completions"
-    cases = {404: ("GET", "/v2"), 405: ("GET", path), 400: ("POST", path, b"{"), 413: ("POST", path, b" " * (MAX_BODY_BYTES + 1))}
+    cases = {
+        404: ("GET", "/v2"),
+        405: ("GET", path),
+        400: ("POST", path, b"{"),
+        413: ("POST", path, b" " * (MAX_BODY_BYTES + 1)),
+    }
     for expected, request in cases.items():
         status, body = raw(client, *request)
         assert status == expected and body["error"].keys() == {"message", "type", "param", "code"}
@@ -212,7 +227,11 @@ def test_a_full_queue_and_a_client_that_leaves(streamed, folder):
             [job] = engine._batch.running
             with pytest.raises(openai.RateLimitError):
                 create(client)
-        eventually(lambda: raw(client, "POST", "/v1/chat/completions", json.dumps({"messages": HELLO, "max_tokens": 1}))[0] == 200)
+        eventually(
+            lambda: (
+                raw(client, "POST", "/v1/chat/completions", json.dumps({"messages": HELLO, "max_tokens": 1}))[0] == 200
+            )
+        )
     assert job.result.finish_reason == "cancelled"
 
 

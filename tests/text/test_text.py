@@ -42,7 +42,10 @@ def test_one_bos(tmp_path):
 
 
 def test_end_ids_come_from_all_three_files(tmp_path):
-    files = {"generation_config.json": {"eos_token_id": [7, 8]}, "tokenizer_config.json": {"eos_token": {"content": "<s>"}}}
+    files = {
+        "generation_config.json": {"eos_token_id": [7, 8]},
+        "tokenizer_config.json": {"eos_token": {"content": "<s>"}},
+    }
     vocabulary = tokenizer_with(tmp_path, files).vocabulary
     assert vocabulary.eos_ids == {0, 1, 7, 8} and vocabulary.tokens[7] == b""
 
@@ -55,10 +58,15 @@ def test_stored_truncation_is_ignored(tmp_path):
 
 def test_a_template_file_overrides_the_config(tmp_path):
     template = "{% generation %}{{ {'b': '<é', 'a': 1} | tojson }}{% endgeneration %}{{ eos_token }}{{ unknown }}"
-    assert tokenizer_with(tmp_path, {"chat_template.jinja": template}).chat.render(HELLO, None) == '{"b": "<é", "a": 1}</s>'
+    assert (
+        tokenizer_with(tmp_path, {"chat_template.jinja": template}).chat.render(HELLO, None)
+        == '{"b": "<é", "a": 1}</s>'
+    )
 
 
-@pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{{ messages.append(1) }}", "{{ ''.__class__.__mro__ }}"])
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('no') }}", "{{ messages.append(1) }}", "{{ ''.__class__.__mro__ }}"]
+)
 def test_templates_run_in_a_sandbox(template, tmp_path):
     with pytest.raises(minigen.RequestError, match="chat template"):
         tokenizer_with(tmp_path, {"chat_template.jinja": template}).encode_chat(HELLO)

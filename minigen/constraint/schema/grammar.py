@@ -83,7 +83,7 @@ class Members(Lazy):
         self.rules, self.position, self.taken, self.options, self.layout = rules, position, taken, options, layout
 
     def choices(self) -> Iterator[tuple[Term, bool]]:
-        """Each way to write the next member and all after it, with whether it brings the end any nearer."""
+        """Each way to write the next member and all after it, shortest first, with whether it meets a need."""
         raise NotImplementedError
 
     def expand(self) -> Term:
@@ -92,7 +92,7 @@ class Members(Lazy):
     def attempts(self) -> Iterable[Term]:
         if self.rules.nullable:
             return super().attempts()
-        return [term for term, helps in self.choices() if helps][::-1]  # the last choice skips the most
+        return (term for term, helps in self.choices() if helps)
 
     def or_close(self, separator: Term) -> Term:
         space = self.options.space
@@ -115,7 +115,7 @@ class Items(Members):
     def choices(self) -> Iterator[tuple[Term, bool]]:
         in_prefix = any(self.position in test.named for test in tests_in(self.rules))
         position = self.position + in_prefix  # past the prefix all items are alike, and share their states
-        for schema, rules in outcomes(self.rules, self.position, NO_TESTS):
+        for schema, rules in reversed(outcomes(self.rules, self.position, NO_TESTS)):
             if self.layout:
                 value = Value(schema, self.options._replace(unique_depth=self.options.unique_depth + 1))
                 term = distinct(value, self.taken, b"", AfterItem(self, rules, position))
@@ -131,18 +131,18 @@ class Properties(Members):
     def choices(self) -> Iterator[tuple[Term, bool]]:
         layout, rules = self.layout, self.rules
         required = required_keys(parts_of(rules, And))
-        for position in range(self.position, layout.declared if rules.nullable else len(layout.keys)):
+        positions = range(self.position, layout.declared if rules.nullable else len(layout.keys))
+        due = next((position for position in positions if layout.keys[position] in required), None)
+        for fits, keys in key_classes(layout) if due is None else ():
+            if cases := outcomes(rules, None, fits):
+                free = AfterKey(Properties(rules, len(layout.keys), self.taken, self.options, layout), fits)
+                taken = any_of(self.taken, _keys(layout.keys))
+                term = cat(QUOTE, distinct(spelled(string_term(keys), Style.JSON), taken, b"", free))
+                yield term, any(self.meets_a_need(rest) for _, rest in cases)
+        for position in reversed(positions if due is None else range(self.position, due + 1)):
             key = layout.keys[position]
             if outcomes(rules, key, layout.fits(key)):
                 yield cat(_key(key), AfterKey(Properties(rules, position, EMPTY, self.options, layout), None)), True
-            if key in required:
-                return
-        taken = any_of(self.taken, _keys(layout.keys))
-        for fits, keys in key_classes(layout):
-            if cases := outcomes(rules, None, fits):
-                free = AfterKey(Properties(rules, len(layout.keys), self.taken, self.options, layout), fits)
-                term = cat(QUOTE, distinct(spelled(string_term(keys), Style.JSON), taken, b"", free))
-                yield term, any(self.meets_a_need(rest) for _, rest in cases)
 
 
 class AfterKey(Lazy):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from minigen.constraint.cache import memo
 from minigen.constraint.endings import ANY_BYTES
+from minigen.constraint.pattern import Lean
 from minigen.constraint.schema.logic import UNKNOWN, AtLeast, Declares, Key, Test, facts, is_void, rewrite, view
 from minigen.constraint.schema.strings import Pattern, string_term
 from minigen.constraint.spelling import Style
@@ -25,7 +26,7 @@ class Layout:
     key_tests: tuple[Term, ...]  # the formulas that rules put on keys
 
     def fits(self, key: str) -> frozenset[Term]:
-        terms = ((test, string_term(view(test, "string"), False)) for test in self.key_tests)
+        terms = ((test, string_term(view(test, "string"), Lean.EXACTLY)) for test in self.key_tests)
         return frozenset(test for test, term in terms if follow(term, map(ord, key)).nullable)
 
 

@@ -19,14 +19,16 @@ class Format(Term):
         self.name = name
 
 
-@memo
-def string_term(formula: Term, cautious: bool = True) -> Term:
-    """The strings that satisfy a formula: under every validator's reading, or if not `cautious`, the standard's."""
+def string_term(formula: Term, lean: Lean = Lean.SURELY) -> Term:
+    """The strings that satisfy a formula: SURELY, under every validator's reading, or EXACTLY, under the standard's."""
+    return _string_term(formula, lean)
 
+
+@memo
+def _string_term(formula: Term, lean: Lean) -> Term:
     def narrow(fact: Term, holds: bool) -> Term | None:
         if isinstance(fact, Pattern):
-            lean = Lean.EXACTLY if not cautious else Lean.SURELY if holds else Lean.POSSIBLY
-            return signed(parse_ecma(fact.source, lean), holds)
+            return signed(parse_ecma(fact.source, lean if holds else Lean(-lean)), holds)
         if isinstance(fact, Format):
             return signed(_format(fact.name, holds), holds)
         return EMPTY if fact is UNKNOWN else None
