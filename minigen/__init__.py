@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from minigen import device as _device
+from minigen import blas as _blas
 from minigen.errors import ConstraintError, MinigenError, ModelError, RequestError
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _HOMES = {
     "Vocabulary": "text.vocabulary",
 }
 
-_device.preload_openblas()
+_blas.preload_openblas()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,32 +1,18 @@
 """Every choice that depends on the device. The rest of minigen is one code path for Metal, CUDA and the CPU.
 
-MLX is imported inside the functions, because OpenBLAS takes effect only if it is loaded first.
+The CPU's choices were measured with OpenBLAS. A GPU gets MLX's ordinary operations.
 """
 
-import ctypes
-import functools
+import math
 import os
-import sys
+
+import mlx.core as mx
 
 BUFFER_CACHE_BYTES = 1 << 30
-
-
-@functools.cache
-def preload_openblas() -> str | None:
-    """Put the system's OpenBLAS ahead of the reference BLAS in MLX's Linux wheel, or say why that was not done."""
-    if sys.platform != "linux" or os.environ.get("MINIGEN_OPENBLAS") == "0":
-        return None
-    mlx_came_first = "mlx.core" in sys.modules
-    try:
-        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
-    except OSError:
-        return "OpenBLAS was not found; with it the CPU is many times faster (apt install libopenblas0)"
-    return "MLX was imported before minigen, so it may not use OpenBLAS" if mlx_came_first else None
+BLAS_TILE = 16
 
 
 def on_cpu() -> bool:
-    import mlx.core as mx
-
     return mx.default_device().type == mx.cpu
 
 
@@ -45,9 +31,32 @@ def dequantizes(rows: int) -> bool:
     return rows >= 8 and on_cpu()
 
 
-def memory_bytes() -> int:
-    import mlx.core as mx
+def arranged(weight: mx.array) -> mx.array:
+    """The same matrix, laid out in memory the way that it multiplies fastest."""
+    if on_cpu():
+        weight = mx.contiguous(weight.T).T
+        mx.eval(weight)  # frees the original
+    return weight
 
+
+def matmul(x: mx.array, matrix: mx.array) -> mx.array:
+    """BLAS takes longer over most of a tile of rows than over a whole one."""
+    rows = x.shape[0]
+    if BLAS_TILE // 2 < rows < BLAS_TILE and on_cpu():
+        return (mx.pad(x, [(0, BLAS_TILE - rows), (0, 0)]) @ matrix)[:rows]
+    return x @ matrix
+
+
+def exp(x: mx.array) -> mx.array:
+    """MLX's CPU `power` takes less than half the time of its `exp`, and a third of that of its `sigmoid`."""
+    return mx.power(math.e, x) if on_cpu() and x.dtype == mx.float32 else mx.exp(x)
+
+
+def silu(x: mx.array) -> mx.array:
+    return x / (1 + exp(-x)) if on_cpu() else x * mx.sigmoid(x)
+
+
+def memory_bytes() -> int:
     info = mx.device_info()
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(info.get("max_recommended_working_set_size") or info.get("total_memory") or physical)
@@ -55,8 +64,6 @@ def memory_bytes() -> int:
 
 def tune_memory() -> None:
     """On Metal, keep the weights resident, and stop freed buffers from piling up to most of the RAM."""
-    import mlx.core as mx
-
     if mx.metal.is_available() and not on_cpu():
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
         mx.set_cache_limit(BUFFER_CACHE_BYTES)

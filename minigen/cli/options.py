@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import Any
 
 import minigen
-from minigen import device, files
+from minigen import blas, device, files
 from minigen.constraint.kinds import Constraint
 
 
@@ -22,7 +22,7 @@ def load_engine(arguments: Namespace) -> "minigen.Engine":
 
 
 def advise_on_blas() -> None:
-    if (advice := device.preload_openblas()) and device.on_cpu():
+    if (advice := blas.preload_openblas()) and device.on_cpu():
         say(f"minigen: {advice}")
 
 

@@ -14,7 +14,7 @@ from minigen.engine.budget import Budget
 from minigen.engine.trail import Point
 
 MAX_DRAFT = 15
-MIN_CHANCE = 0.3
+MIN_CHANCE, MIN_LATER_CHANCE = 0.3, 0.12  # the first drafted token costs more time than each later one
 MAX_MATCH = 6  # a longer match is no better a sign
 MAX_CANDIDATES = 8
 FORCED = 0  # the kind of a forced guess; that of a copied one is the length of its match

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from minigen.constraint.terms import EMPTY, EPSILON
 from minigen.engine.answer import Answer
-from minigen.engine.drafts import MAX_DRAFT, MIN_CHANCE, Drafter, Guess
+from minigen.engine.drafts import MAX_DRAFT, MIN_CHANCE, MIN_LATER_CHANCE, Drafter, Guess
 from minigen.engine.request import FinishReason, Request, Result
 from minigen.engine.sampler import Draw, Pick
 from minigen.engine.trail import Point
@@ -82,7 +82,7 @@ class Job:
                 return
             self._guesses.append(guess)
             chance *= self._drafter.chance(guess)
-            if chance < MIN_CHANCE or point.state is EPSILON:
+            if chance < (MIN_LATER_CHANCE if self._draft else MIN_CHANCE) or point.state is EPSILON:
                 return
             self._draft.append(point)
             trail.append(point)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from minigen import device
 from minigen.engine.request import Logprob, Request
 
 SHORTLIST = 512
@@ -118,8 +119,8 @@ def _choose_filtered(scores: mx.array, draws: Sequence[Draw], width: int) -> mx.
     min_p = _column([draw.request.min_p or 0 for draw in draws])
     ids, best = _shortlist(scores, width)  # [rows, width], best first
     in_top_k = mx.arange(best.shape[1]) < top_k
-    weights = _exp(best) * in_top_k
-    total = mx.where(top_k < size, weights.sum(axis=1, keepdims=True), _exp(scores).sum(axis=1, keepdims=True))
+    weights = device.exp(best) * in_top_k
+    total = mx.where(top_k < size, weights.sum(axis=1, keepdims=True), device.exp(scores).sum(axis=1, keepdims=True))
     kept = (weights > 0) & (mx.cumsum(weights, axis=1, inclusive=False) <= top_p * total) & (weights >= min_p)
     cutoff = mx.where(kept, best, 0).min(axis=1, keepdims=True)  # a score, so that equal tokens fare alike
     winner = mx.argmax(mx.where(best >= cutoff, best + _noise(draws, ids), -mx.inf), axis=1, keepdims=True)
@@ -155,10 +156,6 @@ def _noise(draws: Sequence[Draw], ids: mx.array) -> mx.array:
     return -mx.log(-mx.log(mx.maximum(uniform, 1e-12)))
 
 
-def _exp(scores: mx.array) -> mx.array:
-    return mx.power(math.e, scores)  # on the CPU this takes less than half the time of mx.exp
-
-
 def _column(values: list[float]) -> mx.array:
     return mx.array(values, mx.float32)[:, None]
 
@@ -176,7 +173,7 @@ def _report(logits: mx.array, token: mx.array, draw: Draw) -> list[mx.array]:
     count = draw.request.logprobs or 0
     ids, best = (array[0] for array in _shortlist(logprobs[None], max(count, 1)))
     mask = mx.ones(logits.size, mx.bool_) if draw.mask is None else draw.mask
-    allowed = (_exp(logprobs[: mask.size]) * mask).sum()
+    allowed = (device.exp(logprobs[: mask.size]) * mask).sum()
     overruled = ~(mask & (mx.arange(mask.size) == ids[0])).any()
     return [logprobs[mx.maximum(token, 0)], ids[:count], best[:count], mask.sum(), 1 - allowed, overruled]
 

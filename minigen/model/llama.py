@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from minigen import device
 from minigen.model.cache import KVCache
 from minigen.model.config import Config
 from minigen.model.rope import Rope
 from minigen.model.weights import Checkpoint
 
-LAYERS_PER_SUBMIT = 2
+LAYERS_PER_SUBMIT = 8
 
 
 class Row(NamedTuple):
@@ -82,7 +83,7 @@ class Layer:
 
     def mlp(self, x: mx.array) -> mx.array:
         gate = self.gate_proj(x)  # [T, intermediate]
-        return self.down_proj(gate * mx.sigmoid(gate) * self.up_proj(x))
+        return self.down_proj(device.silu(gate) * self.up_proj(x))
 
     def attention(self, x: mx.array, positions: mx.array, rows: Sequence[Row]) -> mx.array:
         config = self.config
@@ -90,7 +91,7 @@ class Layer:
         q, k, v = (project(x).reshape(by_head) for project in (self.q_proj, self.k_proj, self.v_proj))
         if config.qk_norm:
             q, k = mx.fast.rms_norm(q, self.q_norm, config.norm_eps), mx.fast.rms_norm(k, self.k_norm, config.norm_eps)
-        q, k = self.rope(q, positions), self.rope(k, positions)
+        q, k = mx.split(self.rope(mx.concatenate([q, k], axis=1), positions), [config.heads], axis=1)
         cuts = list(itertools.accumulate(len(row.tokens) for row in rows[:-1]))
         by_row = (mx.split(array.transpose(2, 1, 0, 3), cuts, axis=2) for array in (q, k, v))  # [1, heads, L, head_dim]
         attended = mx.concatenate(list(map(self.attend, rows, *by_row)), axis=2)
@@ -99,12 +100,16 @@ class Layer:
     def attend(self, row: Row, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         """One row against its own cache."""
         k, v = row.cache.write(self.index, row.start, k, v)  # [1, kv_heads, start + L, head_dim]
-        mask: mx.array | str | None = "causal" if len(row.tokens) > 1 else None
+        scale = self.rope.magnitude**2 * self.config.head_dim**-0.5
+        mask: mx.array | str = "causal"
         window, end = self.config.windows[self.index], k.shape[2]
         if window and end > window:
             first = max(row.start - window + 1, 0)
             k, v = k[:, :, first:], v[:, :, first:]
             distance = mx.arange(row.start, end)[:, None] - mx.arange(first, end)  # [L, keys]
             mask = (distance >= 0) & (distance < window)
-        scale = self.rope.magnitude**2 * self.config.head_dim**-0.5
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+        if len(row.tokens) > 1:
+            return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+        # One token sees every key, so the heads that share keys can go through as one matrix.
+        grouped = q.reshape(1, self.config.kv_heads, -1, self.config.head_dim)
+        return mx.fast.scaled_dot_product_attention(grouped, k, v, scale=scale).reshape(q.shape)

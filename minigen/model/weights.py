@@ -24,7 +24,7 @@ class Matrix:
 
     def __call__(self, x: mx.array) -> mx.array:
         if self.packing is None:
-            y = x @ self.weight.T
+            y = device.matmul(x, self.weight.T)
         elif device.dequantizes(rows=x.shape[0]):
             y = x @ mx.dequantize(self.weight, *self.scales, **self.packing).astype(x.dtype).T
         else:
@@ -70,7 +70,9 @@ class Checkpoint:
     def matrix(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Matrix:
         bias = self.take(f"{name}.bias", outputs) if biased else None
         if f"{name}.scales" not in self.tensors:
-            return Matrix(self.take(f"{name}.weight", outputs, inputs), bias)
+            weight = self.take(f"{name}.weight", outputs, inputs)
+            # Rearranging takes a second copy for a moment, too much for the vocabulary's large matrices.
+            return Matrix(device.arranged(weight) if ".layers." in name else weight, bias)
         packing = self._packing(name, inputs)
         weight = self.take(f"{name}.weight", outputs, inputs * packing["bits"] // 32, packed=True)
         parts = ("scales", "biases") if packing["mode"] == "affine" else ("scales",)

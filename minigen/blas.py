@@ -1,0 +1,19 @@
+"""On Linux, put the system's OpenBLAS ahead of the slow reference BLAS in MLX's wheel. It must be loaded first."""
+
+import ctypes
+import functools
+import os
+import sys
+
+
+@functools.cache
+def preload_openblas() -> str | None:
+    """Returns advice for the user if it could not be done."""
+    if sys.platform != "linux" or os.environ.get("MINIGEN_OPENBLAS") == "0":
+        return None
+    mlx_came_first = "mlx.core" in sys.modules
+    try:
+        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return "OpenBLAS was not found; with it the CPU is many times faster (apt install libopenblas0)"
+    return "MLX was imported before minigen, so it may not use OpenBLAS" if mlx_came_first else None
