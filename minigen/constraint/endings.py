@@ -32,11 +32,13 @@ from minigen.constraint.terms import (
     edges,
     first_sets,
     follow,
+    parts_of,
     sequence,
 )
 
 MAX_SEARCH_STATES = 12_000  # for one string or number
 MAX_SEARCH_TERMS = 80_000  # for the structure around them
+MAX_DISTINCT_VALUES = 256  # that a schema demands; finding them takes quadratic time
 MAX_ENDING_BYTES = 1 << 20
 
 # Where any byte would do, the least surprising filler comes first.
@@ -170,7 +172,11 @@ class Endings:
         """Finish the container first, then pick a value that neither the earlier nor those later ones use."""
         if not (rest := (yield term.sequel.after(None))):
             return None
-        later = follow(term.sequel.values_in(rest.text()), term.text)
+        values = term.sequel.values_in(rest.text())
+        if len(values.options if isinstance(values, Words) else parts_of(values, Or)) >= MAX_DISTINCT_VALUES:
+            self.searches_lost += 1
+            return None
+        later = follow(values, term.text)
         if value := (yield from self._search_except(term.value, any_of(term.taken, later))):
             return _join(value, rest)
         if later is not EMPTY and (value := (yield from self._search_except(term.value, term.taken))):

@@ -108,7 +108,7 @@ class JsonSchema(Constraint):
             raise ConstraintError(f"whitespace must be 'flexible' or 'compact', not {whitespace!r}")
         self._model: Any = schema if hasattr(schema, "model_json_schema") else None
         with _refusing_deep_nesting("the schema"):
-            reader = Reader(_plain_json(schema_of(schema) if self._model else schema))
+            reader = Reader(_plain_json(schema))
             options = Options(FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON, bool(extra_keys))
             term = Value(reader.read(), options)
             try:
@@ -139,6 +139,10 @@ def _blame(reader: Reader, options: Options) -> str:
 
 def _plain_json(schema: Any) -> Any:
     """A private copy, in JSON's own types."""
+    try:
+        schema = schema_of(schema) if hasattr(schema, "model_json_schema") else schema
+    except Exception as error:
+        raise ConstraintError(f"{schema!r:.60} has no JSON Schema: {error}") from error
     try:
         text = schema if isinstance(schema, str | bytes) else json.dumps(schema)
         if len(text) > MAX_SCHEMA_BYTES:

@@ -20,6 +20,7 @@ from minigen.errors import ConstraintError
 MAX_PATTERN_LENGTH = 100_000
 MAX_GROUP_DEPTH = 50
 MAX_COUNT = 2**32
+MAX_COPIES = 32
 
 ASCII = charset.span(0, 127)
 ASCII_SPACE = charset.of(" \t\n\r\f\v")
@@ -62,6 +63,7 @@ class _Parser:
         self.source, self.ecma, self.lean = source, ecma, lean
         self.at = 0
         self.depth = 0
+        self.copies = 1.0
         self.flags: set[str] = set()
         self.has_boundary = False
 
@@ -120,7 +122,8 @@ class _Parser:
         low, high = counts
         if isinstance(piece, Term):
             return repeat(piece, low, high)
-        if high > 4:
+        self.copies *= max(high, 1)  # such a piece is written out, and nested repeats multiply
+        if self.copies > MAX_COPIES:
             raise self.error("an anchor or lookahead inside a long repeat is not supported", start)
         optional = assertions.either([piece, EPSILON])
         return assertions.in_sequence([piece if copy < low else optional for copy in range(int(high))])

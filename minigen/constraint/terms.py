@@ -303,7 +303,11 @@ def any_of(*terms: Term) -> Term:
 def _merge(group: list[Any]) -> Term:
     if isinstance(group[0], Words):
         return words(word for part in group for word in part.options)
-    return cat(group[0].head, any_of(*[part.tail for part in group]))
+    shared = []
+    while all(isinstance(part, Cat) and part.head is group[0].head for part in group):
+        shared.append(group[0].head)
+        group = [part.tail for part in group]
+    return cat(*shared, any_of(*group))
 
 
 def all_of(*terms: Term) -> Term:

@@ -94,7 +94,7 @@ class Answer:
         """Take the model's choice. Returns whether the answer simply grew by that token."""
         last, position, token = self.trail[-1], len(self.trail) - 1, pick.token
         if token is None:
-            if not self._budget_bound and position not in self._banned:
+            if last.forced or not (self._budget_bound or position in self._banned):
                 raise ModelError("the model's logits are not finite; try dtype='float32'")
             self._no_token_left(position)
             return False

@@ -37,10 +37,10 @@ def cuts(text: bytearray, cursor: Cursor, token_start: int) -> Iterator[Cut]:
 
 
 def duplicate(text: bytes, cursor: Cursor) -> Frame | None:
-    """The array in which `text` completes a second copy of an item with prose in it."""
-    for frame in cursor.arrays():
+    """The array in which `text`, which the guide has ruled out, is copying an item with prose in it."""
+    for frame in reversed(cursor.arrays()):
         written = compact(text[frame.start :])
-        if any(item.has_prose and written.startswith(item.text) for item in frame.items):
+        if written and any(item.has_prose and item.text.startswith(written[: len(item.text)]) for item in frame.items):
             return frame
     return None
 
@@ -53,8 +53,8 @@ def settled(text: bytearray, cursor: Cursor) -> int:
         end = len(text) - bisect.bisect(
             range(1, len(text) - start), False, key=lambda n: _last_seen(text, start, n) < 0
         )
-    for frame in cursor.arrays():
-        written = compact(text[frame.start :])
+    for frame in reversed(cursor.arrays()):
+        written = compact(text[frame.start : end])  # an inner cut may yet turn this item into a repeat
         for period, item in enumerate(reversed(frame.items), 1):
             if item.text.startswith(written):
                 repeated = _repeated_items(frame.items, period) if period <= MAX_CYCLE_ITEMS else 0

@@ -73,6 +73,7 @@ def test_unicode_categories():
         ("a\\", "bad escape", 2),
         (r"\p{Greek}", "category", 1),
         ("a(?i)", "flag", 2),
+        ("((a$){9}){9}", "long repeat", 10),
         ("(a$)*", "long repeat", 5),
         ("(" * 60 + ")" * 60, "nest", 51),
     ],
@@ -91,6 +92,10 @@ def test_a_pattern_that_nothing_matches_is_refused(source):
 def test_a_pattern_with_a_huge_dfa_works(vocabulary):
     source = "(a|b)*a(a|b){30}"
     assert re.fullmatch(source, oracle.random_walk(Regex(source).compile(vocabulary), vocabulary, random.Random(0), 50))
+
+
+def test_options_with_a_long_shared_start():
+    assert Regex("x?xa" + "a" * 600 + "b|x" + "a" * 601 + "c").matches("x" + "a" * 601 + "c")
 
 
 def test_choice():

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import oracle
 import pytest
@@ -44,6 +45,7 @@ def run(folder, schema, *values, indent=None, **options):
         (STRING, '\n"' * 90, '\n"'),
         (STRING | {"minLength": 150}, "z" * 600, "z" * 150),
         (UNIQUE, ["kiwi", "fig", "kiwi", "plum"], ["kiwi", "fig"]),
+        (UNIQUE | {"items": {"properties": {"a": STRING}}}, [{"a": "kiwi"}] * 2, [{"a": "kiwi"}]),
         ({"type": "array", "uniqueItems": True}, [{"a": "kiwi"}, {"a": "kiwi"}], [{"a": "kiwi"}]),
     ],
     ids=lambda value: str(value)[:30],
@@ -76,6 +78,17 @@ def test_ordinary_repeats_are_left_alone(schema, written, folder):
 def test_the_rest_of_the_schema_follows_a_cut(folder):
     schema = {"properties": {"list": STRINGS, "n": {"type": "integer"}}, "required": ["list", "n"]}
     assert run(folder, schema, {"list": ["a"] * 50}, {"list": ["a"], "n": 7}) == ({"list": ["a"], "n": 7}, "repetition")
+
+
+@pytest.mark.parametrize(("item", "start", "unit"), [(STRINGS, b'["kiwi"', b',"kiwi"'), (STRING, b'"kiwi', b"kiwi")])
+def test_inner_cuts_can_make_an_outer_loop(item, start, unit, folder):
+    def script(text):
+        current = re.split(rb"^\[|(?<=\])," if item is STRINGS else rb"^\[|,", text)[-1]
+        endless = start + unit * 99
+        return [b"["] if not text else [endless[len(current) :]] if endless.startswith(current) else [b","]
+
+    result = scripted(folder, script).generate(PROMPT, constraint=JsonSchema({"type": "array", "items": item}))
+    assert (result.value, result.finish_reason) == ([["kiwi"] if item is STRINGS else "kiwi"], "repetition")
 
 
 def test_a_duplicate_is_chosen_again_while_the_list_may_not_end(folder):

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import UUID4, BaseModel, Field, field_validator
 
 from minigen import JsonSchema, Request
 
@@ -35,6 +35,7 @@ class Collections(BaseModel):
     numbers: set[float] = Field(min_length=2)
     pair: tuple[int, bool]
     counts: dict[str, int]
+    names: dict[int, bool] = Field(min_length=1)
 
 
 class Tree(BaseModel):
@@ -47,6 +48,7 @@ class Record(BaseModel):
     moment: datetime.datetime
     span: datetime.timedelta
     id: uuid.UUID
+    key: UUID4
 
 
 class Product(BaseModel):
@@ -60,7 +62,7 @@ class Product(BaseModel):
 @pytest.mark.parametrize("model", [Home, Collections, Tree, Record, Product])
 def test_the_value_is_an_instance(model, engine):
     constraint = JsonSchema(model)
-    requests = [Request("?", constraint=constraint, max_tokens=200, temperature=2, seed=seed) for seed in range(8)]
+    requests = [Request("?", constraint=constraint, max_tokens=250, temperature=2, seed=seed) for seed in range(8)]
     for result in engine.generate_batch(requests):
         assert isinstance(result.value, model), result
 

@@ -14,7 +14,7 @@ from minigen.constraint.cache import memo
 from minigen.constraint.distinct import distinct
 from minigen.constraint.pattern import parse_python
 from minigen.constraint.schema.layout import Layout, key_classes, layouts, required_keys, tests_in
-from minigen.constraint.schema.logic import UNIQUE, UNKNOWN, at_least, facts, outcomes, rewrite, view
+from minigen.constraint.schema.logic import UNIQUE, at_least, facts, outcomes, rewrite, view, without_doubts
 from minigen.constraint.schema.numbers import all_spellings, canonical, number_term
 from minigen.constraint.schema.strings import string_term
 from minigen.constraint.spelling import QUOTE, Style, json_bytes, spelled
@@ -59,14 +59,14 @@ class Value(Lazy):
 
     def expand(self) -> Term:
         schema, options = self.schema, self.options
-        null = all_of(string_term(view(schema, "null")), literals("null"))
-        boolean = all_of(string_term(view(schema, "boolean")), literals("true", "false"))
+        null = all_of(without_doubts(view(schema, "null")), literals("null"))
+        boolean = all_of(without_doubts(view(schema, "boolean")), literals("true", "false"))
         number = number_term(view(schema, "number"), options.unique_depth > 0)
         text = string_term(view(schema, "string"))
         return any_of(
             spelled(number, Style.UTF8),
             cat(QUOTE, spelled(text, Style.JSON_ANY_ESCAPE if as_length(text) else Style.JSON)),
-            *_arrays(view(schema, "array"), options),
+            *_arrays(without_doubts(view(schema, "array")), options),
             *_objects(view(schema, "object"), options),
             null,
             boolean,
@@ -83,7 +83,7 @@ class Members(Lazy):
         self.rules, self.position, self.taken, self.options, self.layout = rules, position, taken, options, layout
 
     def choices(self) -> Iterator[tuple[Term, bool]]:
-        """Each way to write the next member and all after it, shortest first, with whether it meets a need."""
+        """Each way to write the next member and all after it, with whether it meets a need."""
         raise NotImplementedError
 
     def expand(self) -> Term:
@@ -112,10 +112,13 @@ class Items(Members):
 
     closer = CLOSE_ARRAY
 
+    def attempts(self) -> Iterable[Term]:
+        return (any_of(*super().attempts()),)  # an item has few cases, so take the best rather than the first
+
     def choices(self) -> Iterator[tuple[Term, bool]]:
         in_prefix = any(self.position in test.named for test in tests_in(self.rules))
         position = self.position + in_prefix  # past the prefix all items are alike, and share their states
-        for schema, rules in reversed(outcomes(self.rules, self.position, NO_TESTS)):
+        for schema, rules in outcomes(self.rules, self.position, NO_TESTS):
             if self.layout:
                 value = Value(schema, self.options._replace(unique_depth=self.options.unique_depth + 1))
                 term = distinct(value, self.taken, b"", AfterItem(self, rules, position))
@@ -139,9 +142,10 @@ class Properties(Members):
                 taken = any_of(self.taken, _keys(layout.keys))
                 term = cat(QUOTE, distinct(spelled(string_term(keys), Style.JSON), taken, b"", free))
                 yield term, any(self.meets_a_need(rest) for _, rest in cases)
+        # Last key first: it skips the most, and so leads to the shortest ending.
         for position in reversed(positions if due is None else range(self.position, due + 1)):
             key = layout.keys[position]
-            if outcomes(rules, key, layout.fits(key)):
+            if layout.can_judge(key) and outcomes(rules, key, layout.fits(key)):
                 yield cat(_key(key), AfterKey(Properties(rules, position, EMPTY, self.options, layout), None)), True
 
 
@@ -224,15 +228,12 @@ def _equal(value: Any) -> Term:
 def _arrays(formula: Term, options: Options) -> Iterator[Term]:
     """Arrays that need no uniqueness, and those that do. A duplicate is never demanded, so "not unique" is false."""
     for unique in (False, True) if (UNIQUE, True) in facts(formula) else (False,):
-        rules = rewrite(formula, lambda fact, holds: _settle(fact, holds and unique))  # noqa: B023
+        verdicts = {(UNIQUE, True): ANYTHING if unique else EMPTY, (UNIQUE, False): EMPTY}
+        rules = rewrite(formula, lambda *signed_fact: verdicts.get(signed_fact))  # noqa: B023
         if unique and options.unique_depth == MAX_UNIQUE_DEPTH:
             rules, unique = all_of(rules, negate(at_least(2))), False
         if rules is not EMPTY:
             yield cat(OPEN_ARRAY, Items(rules, 0, EMPTY, options, unique).or_close(EPSILON))
-
-
-def _settle(fact: Term, is_unique: bool) -> Term | None:
-    return ANYTHING if fact is UNIQUE and is_unique else EMPTY if fact in (UNIQUE, UNKNOWN) else None
 
 
 def _objects(formula: Term, options: Options) -> Iterator[Term]:

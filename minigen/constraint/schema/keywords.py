@@ -24,8 +24,8 @@ from minigen.constraint.schema.logic import (
     has,
 )
 from minigen.constraint.schema.numbers import INTEGER, Above, MultipleOf, canonical, to_decimal
-from minigen.constraint.schema.strings import Format, Pattern
-from minigen.constraint.terms import ANYTHING, EMPTY, Term, Words, all_of, any_of, length, literals, negate
+from minigen.constraint.schema.strings import Format, MinLength, Pattern, constant
+from minigen.constraint.terms import ANYTHING, EMPTY, Term, Words, all_of, any_of, literals, negate
 from minigen.errors import ConstraintError
 
 MAX_SUBSCHEMAS = 50_000
@@ -145,7 +145,10 @@ class Reader:
         if not isinstance(items, list) or (items and "additionalItems" in schema.value):
             return EVERYTHING
         return _only(
-            "array", any_of(self.items_from(len(items or schema.value.get("prefixItems", [])), place), UNKNOWN)
+            "array",
+            any_of(
+                self.items_from(len(items or self.each(self.sibling(schema, "prefixItems", []), list)), place), UNKNOWN
+            ),
         )
 
     # Numbers and strings
@@ -243,8 +246,8 @@ KEYWORDS: dict[str, Callable[[Reader, Place, Place], Formulas]] = {
     **dict.fromkeys(REFUSED, Reader.unevaluated),
     **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], Reader.bound),
     "multipleOf": Reader.multiple_of,
-    "minLength": lambda _, place, __: _only("string", length(_count(place))),
-    "maxLength": lambda _, place, __: _only("string", length(0, _count(place))),
+    "minLength": lambda _, place, __: _only("string", MinLength(_count(place))),
+    "maxLength": lambda _, place, __: _only("string", negate(MinLength(_count(place) + 1))),
     "pattern": lambda _, place, __: _only("string", _pattern(place.value, place)),
     "format": Reader.format,
     "prefixItems": Reader.prefix_items,
@@ -301,7 +304,7 @@ def _constant(value: Any, place: Place) -> Formulas:
     if isinstance(value, bool):
         return {"boolean": literals(str(value).lower())}
     if isinstance(value, str):
-        return {"string": literals(_text(value, place))}
+        return {"string": constant(_text(value, place))}
     if not isinstance(value, list | dict):
         return {"number": literals(canonical(_number(place._replace(value=value))))}
     members: dict[Key, Term] = {}

@@ -26,8 +26,15 @@ class Layout:
     key_tests: tuple[Term, ...]  # the formulas that rules put on keys
 
     def fits(self, key: str) -> frozenset[Term]:
-        terms = ((test, string_term(view(test, "string"), Lean.EXACTLY)) for test in self.key_tests)
-        return frozenset(test for test, term in terms if follow(term, map(ord, key)).nullable)
+        return frozenset(test for test in self.key_tests if _passes(key, test))
+
+    def can_judge(self, key: str) -> bool:
+        """A near miss of a format passes neither a test nor its negation. Such a key is not written."""
+        return all(_passes(key, test) or _passes(key, negate(test)) for test in self.key_tests)
+
+
+def _passes(key: str, test: Term) -> bool:
+    return follow(string_term(view(test, "string"), Lean.EXACTLY), map(ord, key)).nullable
 
 
 @memo

@@ -112,6 +112,10 @@ def rewrite(formula: Term, replace: Callable[[Term, bool], Term | None]) -> Term
     return visit(formula)
 
 
+def without_doubts(formula: Term) -> Term:
+    return rewrite(formula, lambda fact, _: EMPTY if fact is UNKNOWN else None)
+
+
 def signed(term: Term, holds: bool) -> Term:
     return term if holds else negate(term)
 

@@ -1,4 +1,7 @@
-"""From a formula about strings to a term over their characters. Lengths and lists of literals already are terms."""
+"""From a formula about strings to a term over their characters.
+
+Until then every fact is opaque. Terms simplify by what they know of lengths, which a formula must not rely on.
+"""
 
 import functools
 
@@ -6,12 +9,22 @@ from minigen.constraint.cache import memo
 from minigen.constraint.pattern import Lean, parse_ecma, parse_python
 from minigen.constraint.schema.formats import FORMATS
 from minigen.constraint.schema.logic import UNKNOWN, rewrite, signed
-from minigen.constraint.terms import EMPTY, And, Term, Words, follow, parts_of, words
+from minigen.constraint.terms import EMPTY, And, Term, Words, follow, length, literals, parts_of, words
 
 
 class Pattern(Term):
     def __init__(self, source: str) -> None:
         self.source = source
+
+
+class MinLength(Term):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+
+def constant(text: str) -> Term:
+    """Lists of constants merge as terms do. The mark keeps "" from being taken for the empty term."""
+    return literals('"' + text)
 
 
 class Format(Term):
@@ -29,6 +42,10 @@ def _string_term(formula: Term, lean: Lean) -> Term:
     def narrow(fact: Term, holds: bool) -> Term | None:
         if isinstance(fact, Pattern):
             return signed(parse_ecma(fact.source, lean if holds else Lean(-lean)), holds)
+        if isinstance(fact, MinLength):
+            return signed(length(fact.count), holds)
+        if isinstance(fact, Words):
+            return signed(words(word[1:] for word in fact.options), holds)
         if isinstance(fact, Format):
             return signed(_format(fact.name, holds), holds)
         return EMPTY if fact is UNKNOWN else None
