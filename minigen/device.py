@@ -40,11 +40,17 @@ def arranged(weight: mx.array) -> mx.array:
 
 
 def matmul(x: mx.array, matrix: mx.array) -> mx.array:
-    """BLAS takes longer over most of a tile of rows than over a whole one."""
+    """BLAS takes longer over part of a tile of rows than over a whole one."""
     rows = x.shape[0]
-    if BLAS_TILE // 2 < rows < BLAS_TILE and on_cpu():
+    if BLAS_TILE // 4 < rows < BLAS_TILE and on_cpu():
         return (mx.pad(x, [(0, BLAS_TILE - rows), (0, 0)]) @ matrix)[:rows]
     return x @ matrix
+
+
+def submit_early(x: mx.array) -> None:
+    """Let a GPU start while Python builds the rest of the graph. On the CPU the two would only compete."""
+    if not on_cpu():
+        mx.async_eval(x)
 
 
 def exp(x: mx.array) -> mx.array:

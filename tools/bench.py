@@ -58,7 +58,8 @@ print(json.dumps([times[0] - started, (times[-1] - times[0]) / (len(times) - 1),
 MINIGEN_ALONE = """
 engine = minigen.load(model)
 def tokens(prompt, count):
-    job = engine.submit(minigen.Request(prompt, max_tokens=count, logit_bias=dict.fromkeys(engine.vocabulary.eos_ids, -1e9)))
+    never_end = dict.fromkeys(engine.vocabulary.eos_ids, -1e9)
+    job = engine.submit(minigen.Request(prompt, max_tokens=count, logit_bias=never_end))
     for number in range(count):
         while len(job.answer.tokens) <= number:
             engine.step()
@@ -268,12 +269,8 @@ def main():
     arguments = parser.parse_args()
     bench = Bench(arguments.model, arguments.rounds)
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("mlx", "mlx-lm", "llguidance"))
-    print(
-        f"{arguments.model}, {bench.engine._batch.model.dtype}, {mx.default_device()}, {mx.device_info().get('device_name')}"
-    )
-    print(
-        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n"
-    )
+    print(arguments.model, bench.engine._batch.model.dtype, mx.default_device(), mx.device_info().get("device_name"))
+    print(platform.system(), f"with {os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n")
     print("| Work | Unit | minigen | Other | Ratio (range) |\n|---|---|---|---|---|")
     for work in arguments.only.split(","):
         getattr(bench, work)()

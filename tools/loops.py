@@ -28,7 +28,8 @@ PROMPTS = {
         re.findall(r"\*\*(.*?)\*\*", DOCUMENT),
     ),
     "Partners": (
-        f"Our partners are {', '.join(PARTNERS[:-1])} and {PARTNERS[-1]}.\n\nList all the hospitals mentioned in the text above.",
+        f"Our partners are {', '.join(PARTNERS[:-1])} and {PARTNERS[-1]}.\n\n"
+        "List all the hospitals mentioned in the text above.",
         PARTNERS,
     ),
 }
@@ -49,7 +50,8 @@ def ours(engine, prompt, truth, unique, **options):
     job = engine.submit(minigen.Request(prompt, constraint=minigen.JsonSchema(schema(unique)), **options))
     result = engine._wait_for(job)
     items, spent = result.value["results"], len(result.tokens) + job.answer._dropped
-    return f"{len(items)} items, {len(set(items) & set(truth))} true, {spent} spent, {result.finish_reason}: {json.dumps(items)[:300]}"
+    true = len(set(items) & set(truth))
+    return f"{len(items)} items, {true} true, {spent} spent, {result.finish_reason}: {json.dumps(items)[:400]}"
 
 
 def main():

@@ -17,7 +17,7 @@ from minigen.model.config import Config
 from minigen.model.rope import Rope
 from minigen.model.weights import Checkpoint
 
-LAYERS_PER_SUBMIT = 8
+LAYERS_PER_SUBMIT = 4
 
 
 class Row(NamedTuple):
@@ -49,7 +49,7 @@ class Llama:
         x = self.embed_tokens.rows(tokens, self.dtype)  # [T, hidden]
         for index, layer in enumerate(self.layers):
             if index % LAYERS_PER_SUBMIT == 1:
-                mx.async_eval(x)  # the device starts while Python builds the rest of the graph
+                device.submit_early(x)
             x = layer(x, positions, rows)
         ends = itertools.accumulate(len(row.tokens) for row in rows)
         sampled = [index for row, end in zip(rows, ends) for index in range(end - row.sampled, end)]

@@ -144,12 +144,8 @@ class Reader:
         items = schema.value.get("items", [])
         if not isinstance(items, list) or (items and "additionalItems" in schema.value):
             return EVERYTHING
-        return _only(
-            "array",
-            any_of(
-                self.items_from(len(items or self.each(self.sibling(schema, "prefixItems", []), list)), place), UNKNOWN
-            ),
-        )
+        prefix = items or self.each(self.sibling(schema, "prefixItems", []), list)
+        return _only("array", any_of(self.items_from(len(prefix), place), UNKNOWN))
 
     # Numbers and strings
 
