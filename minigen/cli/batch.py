@@ -5,7 +5,6 @@ output file does what is missing or was edited, and nothing else.
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple, TextIO
 
 from minigen import files
 from minigen.cli import options
-from minigen.constraint.kinds import Choice, Constraint, JsonSchema, Regex
+from minigen.constraint.kinds import from_json
 from minigen.engine.job import Job
 from minigen.engine.request import Request, Result
 from minigen.errors import MinigenError, RequestError
@@ -126,21 +125,13 @@ def _request(entry: Entry, defaults: dict[str, Any], arguments: Namespace) -> Re
         raise RequestError("give one of prompt and messages, and at most one of schema, regex and choice")
     prompt = options.with_system(prompts[0], fields.pop("system", arguments.system))
     for kind in kinds:
-        constraint = _constraint(kind, json.dumps(fields.pop(kind)), arguments.extra_keys, arguments.whitespace)
+        constraint = from_json(kind, json.dumps(fields.pop(kind)), arguments.extra_keys, arguments.whitespace)
         defaults = defaults | {"constraint": constraint}
     if unknown := fields.keys() - {*defaults, "logit_bias", "logprobs"}:
         raise RequestError(f"unknown field {min(unknown)!r}")
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are strings
         fields["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 20 else key: bias[key] for key in bias}
     return Request(prompt, **defaults | fields)
-
-
-@functools.lru_cache(maxsize=32)
-def _constraint(kind: str, source: str, extra_keys: bool, whitespace: Any) -> Constraint:
-    value = json.loads(source)
-    if kind == "schema":
-        return JsonSchema(value, extra_keys=extra_keys, whitespace=whitespace)
-    return Regex(value) if kind == "regex" else Choice(value)
 
 
 def _earlier_results(name: str) -> dict[tuple[str, str | None], list[bool]]:

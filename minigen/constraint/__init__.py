@@ -1,4 +1,5 @@
 """From a pattern or a schema to token masks. Nothing here knows about models.
 
-Reading order: charset, terms, pattern, spelling, distinct, endings, tokensets, masks, guide, schema/, kinds.
+Reading order: cache, charset, terms, assertions, pattern, spelling, distinct, endings, tokensets, walks, masks,
+guide, schema/, kinds.
 """

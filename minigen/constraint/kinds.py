@@ -1,6 +1,7 @@
 """The constraints that users write. Each holds one term, knows no model, and may be shared freely."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -120,6 +121,15 @@ class JsonSchema(Constraint):
         return (
             self._model.model_validate_json(text) if hasattr(self._model, "model_validate_json") else json.loads(text)
         )
+
+
+@functools.lru_cache(maxsize=32)
+def from_json(kind: str, source: str, extra_keys: bool = False, whitespace: Any = "flexible") -> Constraint:
+    """A constraint from the wire or a file. The same ones come again and again, and reuse keeps their masks ready."""
+    value = json.loads(source)
+    if kind in ("regex", "choice"):
+        return Regex(value) if kind == "regex" else Choice(value)
+    return JsonSchema(value, extra_keys=extra_keys, whitespace=whitespace)
 
 
 def _blame(reader: Reader, options: Options) -> str:

@@ -1,70 +1,24 @@
-"""Which tokens a state allows.
+"""From a state to its mask, an array with a boolean for each token.
 
-A state is a stack of lexemes: a string's inside, whitespace, a key. What a lexeme does with the vocabulary does not
-depend on what follows it. So each is walked once, for all schemas, giving the tokens that stay inside it and a
-small trie of the tokens that run past its end; the next lexeme walks that trie. A new state costs a few lookups,
-and a wide lexeme that has not been seen before costs milliseconds.
+A walk gives the tokens as a few shared blocks, so states that allow the same tokens share one array. Building an
+array takes some tens of microseconds, and finding one that is kept takes two lookups.
 """
 
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from minigen.constraint import charset
-from minigen.constraint.cache import allowance, memo
-from minigen.constraint.distinct import Distinct, Sequel
+from minigen.constraint.cache import memo
 from minigen.constraint.endings import ANY_BYTES, Endings
-from minigen.constraint.spelling import Spelled, Style, spelled
-from minigen.constraint.terms import (
-    EMPTY,
-    EPSILON,
-    And,
-    Cat,
-    Lazy,
-    Or,
-    Term,
-    Words,
-    all_of,
-    any_of,
-    as_length,
-    derive,
-    expansion,
-    first_sets,
-    follow,
-    length,
-    parts_of,
-    sequence,
-)
-from minigen.constraint.tokensets import Columns, Exits, SortedTokens, Trie, as_mask
+from minigen.constraint.terms import EMPTY, EPSILON, Term, follow
+from minigen.constraint.tokensets import as_mask
+from minigen.constraint.walks import NOTHING, Block, Walker
 from minigen.text.vocabulary import Vocabulary
 
-WIDE_NODES = 1500  # a trie walk that passes this many nodes starts again by columns
-WIDE_BYTES = 20  # and a state with this many edges out does not try the trie at all
 CACHED_MASKS = 256
-NOTHING: frozenset[Any] = frozenset()
-
-
-class Block:
-    """The tokens that end inside one lexeme: a few as `ids`, or many as `bits` (see `Columns`)."""
-
-    def __init__(self, lexeme: Term, ids: frozenset[int] = NOTHING, bits: int = 0) -> None:
-        self.lexeme, self.ids, self.bits = lexeme, ids, bits
-        allowance.spend(40 * len(ids) + bits.bit_length() // 7)
-
-
-class Walk(NamedTuple):
-    """What a term does with the tokens of a trie."""
-
-    blocks: frozenset[Block] = frozenset()
-    exits: tuple[Trie, ...] = ()  # tokens that pass the term's end with bytes to spare
-    suspects: frozenset[int] = frozenset()  # tokens that may repeat a distinct value, to be checked one by one
-
-
-NO_WALK = Walk()
 
 
 class Masker:
@@ -72,14 +26,9 @@ class Masker:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.texts, self.eos_ids = vocabulary.tokens, vocabulary.eos_ids
-        self.longest = max(map(len, self.texts))
-        self._sorted = SortedTokens(self.texts)
-        self.root = Trie(self._sorted, [(0, len(self._sorted.ids), 0)])
-        self._columns = Columns(self._sorted, len(self.texts))
         alphabet = frozenset(text[0] for text in self.texts if len(text) == 1)
         self.endings = ANY_BYTES if len(alphabet) == 256 else Endings(alphabet)
-        self._walk = memo(self._find_walk)
-        self._exit_trie = memo(self._find_exit_trie)
+        self.walker = Walker(self.texts, self.endings)
         self._recipe = memo(self._find_recipe)
         self._array = functools.lru_cache(maxsize=CACHED_MASKS)(self._build_array)
         self._flags = functools.lru_cache(maxsize=32)(self._find_flags)
@@ -95,19 +44,19 @@ class Masker:
         following = follow(state, self.texts[token]) if self.texts[token] else EMPTY
         return following if self.endings.of(following) else EMPTY
 
-    def mask_where(self, state: Term, accept: Callable[[int], bool]) -> mx.array:
-        """The mask, less the tokens that `accept` turns down. Of many tokens with one effect, it is asked about one."""
+    def mask_where(self, state: Term, accept: Callable[[Term], bool]) -> mx.array:
+        """The mask, less the tokens whose next state `accept` turns down. One token stands for a group of its like."""
         blocks, banned, complete = self._recipe(state, False)
         bits = 0
         for block in blocks:
-            for group in self._columns.run(block.lexeme)[0].values() if block.bits else ():
-                shortest = self._sorted.ids[self._columns.order[group.bit_length() - 1]]
-                bits |= group & block.bits if accept(shortest) else 0
-        ids = filter(accept, frozenset().union(*(block.ids for block in blocks)))
+            for group in self.walker.columns.run(block.lexeme)[0].values() if block.bits else ():
+                shortest = self.walker.columns.shortest(group)
+                bits |= group & block.bits if accept(self.advance(state, shortest)) else 0
+        ids = (token for block in blocks for token in block.ids if accept(self.advance(state, token)))
         return self._build_array([Block(EMPTY, frozenset(ids), bits)], banned, complete)
 
     def _find_recipe(self, state: Term, with_repeats: bool) -> tuple[frozenset[Block], frozenset[int], bool]:
-        blocks, _, suspects = self._walk(state, self.root)
+        blocks, _, suspects = self.walker.walk(state, self.walker.root)
         if with_repeats or not suspects:
             return blocks, NOTHING, state.nullable
         wide = self._flags(frozenset(block for block in blocks if block.bits))
@@ -126,181 +75,7 @@ class Masker:
         return as_mask(flags)
 
     def _find_flags(self, blocks: frozenset[Block]) -> bytes:
-        return self._columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks), 0))
-
-    def _find_walk(self, term: Term, trie: Trie) -> Walk:
-        if not self.endings.of(term):
-            return NO_WALK
-        if isinstance(term, Cat):
-            return self._walk_in_turn(sequence(term), trie)
-        if isinstance(term, Or):
-            return self._walk_options(term, trie)
-        if isinstance(term, Words) and len(term.options) == 1:
-            return self._walk_literal(term, trie)
-        if isinstance(term, Distinct):
-            return self._walk_distinct(term, trie)
-        if isinstance(term, Lazy) and not isinstance(term, Spelled):
-            return self._walk(expansion(term), trie)
-        if isinstance(term, Spelled) and (simpler := self._without_far_limits(term)) is not term:
-            return self._walk(simpler, trie)
-        return self._walk_lexeme(term, trie)
-
-    def _walk_in_turn(self, terms: Iterable[Term], trie: Trie) -> Walk:
-        walks: list[Walk] = []
-        tries: Iterable[Trie] = [trie]
-        for term in terms:
-            latest = [self._walk(term, trie) for trie in tries]
-            walks += latest
-            if not (tries := {trie for walk in latest for trie in walk.exits}):
-                break
-        return _union(walks, tries)
-
-    def _walk_options(self, term: Or, trie: Trie) -> Walk:
-        walks = [self._walk(part, trie) for part in term.parts if not first_bytes(part).isdisjoint(trie.children)]
-        exits = {trie for walk in walks for trie in walk.exits} | ({trie} if term.nullable else set())
-        joined = _union(walks, exits)
-        if not joined.suspects:
-            return joined
-        outright = (block.ids for walk in walks if not walk.suspects for block in walk.blocks)  # these need no check
-        return joined._replace(suspects=joined.suspects.difference(*outright))
-
-    def _walk_distinct(self, term: Distinct, trie: Trie) -> Walk:
-        """Walk as if any value would do. Suspect the tokens that spell a value that is taken, or needed later."""
-        rest = term.sequel.after(None)
-        needed = self._values_needed(term.value, term.sequel, trie)
-        suspects = self._tokens_along(term.value, any_of(term.taken, follow(needed, term.text)), trie)
-        blocks, exits, nested = self._walk_in_turn([term.value, rest], trie)
-        return Walk(blocks, exits, nested | suspects if nested else suspects)
-
-    @memo
-    def _values_needed(self, value: Term, sequel: Sequel, trie: Trie) -> Term:
-        """The values in the known endings of the container, wherever a token that runs past `value` may stop."""
-        rest = sequel.after(None)
-        texts = {ending.text() for ending in [self.endings.of(rest)] if ending}
-        stack = [(exit, rest, b"") for exit in self._walk(value, trie).exits]
-        while stack:
-            node, state, text = stack.pop()
-            for byte, child, target in _steps(node, state):
-                longer = text + bytes([byte])
-                stack.append((child, target, longer))
-                if b"," in longer and (ending := self.endings.of(target)):
-                    texts.add(longer + ending.text())
-        return any_of(*map(sequel.values_in, sorted(texts)))
-
-    @memo
-    def _tokens_along(self, value: Term, spellings: Term, trie: Trie) -> frozenset[int]:
-        found: list[int] = []
-        stack = [(trie, value, spellings)]
-        while stack:
-            node, value, spellings = stack.pop()
-            if spellings.nullable:
-                found += node.everything()
-                continue
-            for byte, child, target in _steps(node, spellings):
-                if (rest := derive(value, byte)) is not EMPTY:
-                    stack.append((child, rest, target))
-                    if rest is not value:  # a state that loops has endless ways to differ
-                        found += child.ended
-        allowance.spend(40 * len(found))
-        return frozenset(found) or NOTHING
-
-    def _without_far_limits(self, term: Spelled) -> Term:
-        """Drop a length limit that no single token can reach, so that a long string's states share one walk."""
-        *others, last = parts_of(term.text, And)
-        limit, reach = as_length(last), self.longest + 1
-        if not limit or (limit.high < reach and limit.low < reach):
-            return term
-        if not others:
-            return spelled(length(min(limit.low, reach)), term.style)
-        if limit.low == 0 and self._room_needed(all_of(*others), term.style) + reach <= limit.high:
-            return spelled(all_of(*others), term.style)
-        return term
-
-    @memo
-    def _room_needed(self, text: Term, style: Style) -> int:
-        """The longest ending that a token can leave in a string."""
-        endings = map(self.endings.of, self._columns.run(spelled(text, style))[0])
-        return max((ending.size for ending in endings if ending), default=0)
-
-    def _walk_literal(self, literal: Words, trie: Trie) -> Walk:
-        """Most lexemes are keys and punctuation, which are one path in the trie and need no derivatives."""
-        ids: list[int] = []
-        node = trie
-        for byte in min(literal.options):
-            if byte not in node.children:
-                return Walk(_blocks(literal, ids)) if ids else NO_WALK
-            node = node.children[byte]
-            ids += node.ended
-        return Walk(_blocks(literal, ids), (node,) if node.children else ())
-
-    def _walk_lexeme(self, lexeme: Term, trie: Trie) -> Walk:
-        if trie is self.root and len(first_bytes(lexeme)) >= WIDE_BYTES:
-            return self._walk_columns(lexeme)
-        ends: dict[Term, list[int]] = {}
-        exits = []
-        nodes = [(trie, lexeme)]
-        for node, state in nodes:
-            if len(nodes) > WIDE_NODES and trie is self.root:
-                return self._walk_columns(lexeme)
-            for _, child, target in _steps(node, state):
-                if child.ended:
-                    ends.setdefault(target, []).extend(child.ended)
-                if child.children:
-                    nodes.append((child, target))
-                    if target.nullable:
-                        exits.append(child)
-        ids = [token for state, tokens in ends.items() if self.endings.of(state) for token in tokens]
-        if len(exits) > 1:
-            exits = [Trie(self._sorted, tuple(span for node in exits for span in node.spans))]
-        return Walk(_blocks(lexeme, ids), (*exits, *[trie] * lexeme.nullable))
-
-    def _walk_columns(self, lexeme: Term) -> Walk:
-        ends, exits = self._columns.run(lexeme)
-        bits = functools.reduce(operator.or_, (tokens for state, tokens in ends.items() if self.endings.of(state)), 0)
-        tries = ([self._exit_trie(exits)] if exits.by_column else []) + [self.root] * lexeme.nullable
-        return Walk(frozenset([Block(lexeme, bits=bits)]), tuple(tries))
-
-    def _find_exit_trie(self, exits: Exits) -> Trie:
-        """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
-        allowance.spend(sum(tokens.bit_length() // 7 for _, tokens in exits.by_column))
-        return Trie(self._sorted, exits)
-
-
-def _blocks(lexeme: Term, ids: list[int]) -> frozenset[Block]:
-    return frozenset([Block(lexeme, frozenset(ids))]) if ids else NOTHING
-
-
-def _union(walks: list[Walk], exits: Iterable[Trie]) -> Walk:
-    walks = [walk for walk in walks if walk.blocks or walk.suspects]
-    if not exits and (not walks or (len(walks) == 1 and not walks[0].exits)):
-        return walks[0] if walks else NO_WALK
-    return Walk(_merged([walk.blocks for walk in walks]), tuple(exits), _merged([walk.suspects for walk in walks]))
-
-
-def _merged(sets: list[frozenset[Any]]) -> frozenset[Any]:
-    """Usually at most one set has members, and it is shared rather than copied."""
-    filled = [members for members in sets if members] or [NOTHING]
-    if len(filled) > 1:
-        allowance.spend(30 * sum(map(len, filled)))
-    return filled[0].union(*filled[1:]) if len(filled) > 1 else filled[0]
-
-
-def _steps(node: Trie, state: Term) -> list[tuple[int, Trie, Term]]:
-    """The edges that a trie node and a state have in common."""
-    children = node.children
-    shared = children.keys() & first_bytes(state)
-    return [(byte, children[byte], target) for byte in shared if (target := derive(state, byte)) is not EMPTY]
-
-
-@memo
-def first_bytes(state: Term) -> frozenset[int]:
-    """Every byte that may come next, and perhaps some that lead nowhere."""
-    return _members(first_sets(state))
-
-
-@memo
-def _members(charsets: frozenset[charset.Charset]) -> frozenset[int]:
-    return frozenset(byte for symbols in charsets for span in charset.ranges(symbols) for byte in range(*span))
+        return self.walker.columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks), 0))
 
 
 _maskers: "weakref.WeakKeyDictionary[Vocabulary, Masker]" = weakref.WeakKeyDictionary()

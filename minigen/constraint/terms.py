@@ -369,7 +369,7 @@ def follow(term: Term, symbols: Iterable[int]) -> Term:
         if term.nullable:
             term, tail = cat(term, tail), EPSILON
         if tail is EPSILON and isinstance(term, Cat) and not term.head.nullable:
-            term, tail = term.head, term.tail
+            tail, term = term.tail, term.head
         term = derive(term, symbol)
     return cat(term, tail)
 

@@ -63,7 +63,7 @@ class Columns:
     """Sets of tokens as integers. Bit i is the i-th longest token, so the sets shrink as the columns go on."""
 
     def __init__(self, tokens: SortedTokens, size: int) -> None:
-        lengths = list(map(len, tokens.texts))
+        self._ids, lengths = tokens.ids, list(map(len, tokens.texts))
         self.order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)  # bit -> sorted index
         bit_of_token = [len(lengths)] * size  # a token without text gets a bit that is never set
         for bit, index in enumerate(self.order):
@@ -100,6 +100,10 @@ class Columns:
                     if state.nullable:
                         exits[column + 1] = exits.get(column + 1, 0) | going_on
         return ends, Exits(self, tuple(exits.items()))
+
+    def shortest(self, tokens: int) -> int:
+        """The id of a shortest token in a set."""
+        return self._ids[self.order[tokens.bit_length() - 1]]
 
     def flags(self, tokens: int) -> bytes:
         """One byte for each token id: 1 if the token is in the set."""

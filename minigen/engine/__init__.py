@@ -1,1 +1,4 @@
-"""Running requests. Reading order: request, sampler, budget, cursor, loops, drafts, job, prefixes, batch, engine."""
+"""Running requests.
+
+Reading order: request, sampler, budget, cursor, loops, trail, answer, drafts, job, prefixes, batch, engine.
+"""

@@ -23,6 +23,8 @@ from minigen.errors import ModelError, RequestError
 from minigen.text.output import Output
 from minigen.text.vocabulary import Vocabulary
 
+SLACK = 8  # with fewer tokens than this to spare, a choice would often be turned down and cost a second pass
+
 
 class Answer:
     def __init__(self, request: Request, vocabulary: Vocabulary, max_tokens: int, starts_text: bool) -> None:
@@ -30,12 +32,10 @@ class Answer:
         strips_space = vocabulary.strips_space and starts_text
         self.output = Output(request.stop or (), strips_space)
         self.trail = [Point()]
-        self._chose_end = False
-        self._budget_bound = False
         self.masker, self.budget = None, None
-        self._cut_a_loop = False
+        self._chose_end = self._budget_bound = self._cut_a_loop = False
         self._dropped = 0  # tokens lost to rewinds
-        self._refusals: set[int] = set()  # positions where a duplicate was turned down
+        self._refusals: set[int] = set()  # positions where a choice was turned down
         self._banned: dict[int, list[int]] = {}  # by position: first tokens of duplicates
         if request.constraint:
             self.masker = masker_for(vocabulary)
@@ -57,11 +57,8 @@ class Answer:
     def finish_reason(self) -> FinishReason | None:
         """Why the answer is complete, or None. It is derived, so that an interrupted step cannot leave it wrong."""
         last = self.trail[-1]
-        if (
-            self._chose_end
-            or last.state is EPSILON
-            or (self.output.stop_at is not None and last.size == len(self.output.data))
-        ):
+        hit_stop = self.output.stop_at is not None and last.size == len(self.output.data)
+        if self._chose_end or hit_stop or last.state is EPSILON:
             return "length" if self._budget_bound else "repetition" if self._cut_a_loop else "stop"
         # A constrained answer gets one more draw at the limit: the end token is free, and tells "stop" from "length".
         return "length" if last.state is None and len(self.trail) > self.max_tokens else None
@@ -81,14 +78,18 @@ class Answer:
             return mx.arange(len(self.vocabulary)) == point.forced[0]
         if not (masker and budget and (state := point.state)):
             return None
-        if self._budget_bound:  # the budget has bound once, so from now on offer only what fits
+        if self._is_tight(point, position):
             room = self.max_tokens - position - 1
-            return masker.mask_where(
-                state, lambda token: budget.fits(masker.endings.of(masker.advance(state, token)), room)
-            )
+            return masker.mask_where(state, lambda after: budget.fits(masker.endings.of(after), room))
         # Masking a duplicate's last token would make the model disguise it. Let it be chosen, and then drop it.
         in_list = self.request.stop_loops and point.cursor and point.cursor.arrays() and not point.cursor.in_key
         return masker.mask(state, with_repeats=bool(in_list) and position not in self._refusals)
+
+    def _is_tight(self, point: Point, position: int) -> bool:
+        """Whether to offer only the tokens that fit. That mask is costly, so it waits until the budget has bound."""
+        if not (self.budget and self._budget_bound):
+            return False
+        return position in self._refusals or not self.budget.fits(point.ending, self.max_tokens - position - SLACK)
 
     def accept(self, pick: Pick, drafted: bool) -> bool:
         """Take the model's choice. Returns whether the answer simply grew by that token."""
@@ -110,7 +111,7 @@ class Answer:
             self._refuse_too_long()
             return False
         self.output.write(last.size, text[last.size :])
-        self.trail.append(point._replace(report=pick.report, drafted=drafted, budgeted=self._budget_bound))
+        self.trail.append(point._replace(report=pick.report, drafted=drafted, budgeted=self._is_tight(last, position)))
         if self.request.stop_loops and point.cursor and not last.forced:
             return not any(self._close_at(*cut) for cut in loops.cuts(self.output.data, point.cursor, last.size))
         return True
@@ -119,14 +120,16 @@ class Answer:
         """Let a stream have the text that no rewind can reach."""
         point = self.trail[-1]
         text = self.output.data[: point.size]
-        may_rewind = self.request.stop_loops and point.cursor
-        self.output.release(loops.settled(text, point.cursor) if may_rewind and point.cursor else len(text))
+        cursor = point.cursor if self.request.stop_loops else None
+        self.output.release(loops.settled(text, cursor) if cursor else len(text))
 
     def _refuse_too_long(self) -> None:
         # Under the budget's own mask this is rare: that mask judges a whole group of tokens by one of them.
-        if self._budget_bound or len(self.trail) > self.max_tokens:
+        position = len(self.trail) - 1
+        if self._is_tight(self.trail[-1], position) or position == self.max_tokens:
             self._force_ending()
         self._budget_bound = True
+        self._refusals.add(position)
 
     def _no_token_left(self, position: int) -> None:
         if self._banned.pop(position, None):
@@ -143,7 +146,7 @@ class Answer:
     def _refuse_duplicate(self, text: bytes) -> None:
         """End the list before the duplicate; if it may not end yet, choose again from the item's first word."""
         cursor, position = self.trail[-1].cursor, len(self.trail) - 1
-        if self._budget_bound or position in self._refusals:
+        if position in self._refusals or self._is_tight(self.trail[-1], position):
             return self._force_ending()
         self._refusals.add(position)
         if not cursor or not (frame := loops.duplicate(text, cursor)):
@@ -167,11 +170,8 @@ class Answer:
         if not ending or point.cursor.advance(text, point.size).string_start is not None:
             return False
         forced = self.budget.spell(text[point.size :])
-        return (
-            bool(forced)
-            and self.budget.fits(ending, self.max_tokens - index - len(forced))
-            and self._rewind(index, forced)
-        )
+        room = self.max_tokens - index - len(forced)
+        return bool(forced) and self.budget.fits(ending, room) and self._rewind(index, forced)
 
     def _rewind(self, index: int, forced: tuple[int, ...]) -> bool:
         dropped = self._dropped + len(self.trail) - 1 - index

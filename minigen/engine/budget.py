@@ -12,11 +12,11 @@ from minigen.constraint.masks import Masker
 
 class Budget:
     def __init__(self, masker: Masker) -> None:
-        self._masker = masker
+        self._walker = masker.walker
         self.spell = functools.lru_cache(maxsize=64)(self._spell)
 
     def fits(self, ending: Ending | None, room: int) -> bool:
-        if ending is None or ending.size > room * self._masker.longest:
+        if ending is None or ending.size > room * self._walker.longest:
             return False
         return ending.size <= room or len(self.spell(ending.text())) <= room  # each of its bytes has a token
 
@@ -24,8 +24,8 @@ class Budget:
         """The fewest tokens that spell a text, or none if it cannot be spelled."""
         best = {len(text): (0, 0, 0)}  # start -> (tokens from there on, the first of them, where that ends)
         for start in reversed(range(len(text))):
-            node = self._masker.root
-            for end, byte in enumerate(text[start : start + self._masker.longest], start + 1):
+            node = self._walker.root
+            for end, byte in enumerate(text[start : start + self._walker.longest], start + 1):
                 if byte not in node.children:
                     break
                 node = node.children[byte]

@@ -8,9 +8,9 @@ guess keeps a hit rate for its request, and a draft stops where the chance of ge
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minigen.constraint.masks import first_bytes
-from minigen.constraint.terms import EMPTY, Term, derive
-from minigen.engine.budget import Budget
+from minigen.constraint.terms import EMPTY, EPSILON, Term, derive
+from minigen.constraint.walks import first_bytes
+from minigen.engine.answer import Answer
 from minigen.engine.trail import Point
 
 MAX_DRAFT = 15
@@ -31,29 +31,52 @@ class Guess(NamedTuple):
 class Drafter:
     """Tokens are held as the characters of a string, which makes n-gram lookup a call to `str.rfind`."""
 
-    def __init__(self, prompt: Sequence[int], is_json: bool, budget: Budget | None) -> None:
-        self._prompt = "".join(map(chr, prompt))
-        self._budget = budget
-        self._hits = [prior * PRIOR_WEIGHT for prior in (PRIORS_IN_JSON if is_json else PRIORS)]
+    def __init__(self, prompt: Sequence[int], answer: Answer) -> None:
+        self._prompt, self._answer = "".join(map(chr, prompt)), answer
+        self._hits = [prior * PRIOR_WEIGHT for prior in (PRIORS_IN_JSON if answer.trail[0].cursor else PRIORS)]
         self._tries = [PRIOR_WEIGHT] * len(PRIORS)
+        self._guesses: list[Guess] = []  # of the last draft, and one more that was not worth feeding
 
-    def chance(self, guess: Guess) -> float:
-        return self._hits[guess.kind] / self._tries[guess.kind]
+    def draft(self, limit: int) -> list[Point]:
+        """The points that the answer is likely to reach next."""
+        answer, chance = self._answer, 1.0
+        self._guesses, draft = [], list[Point]()
+        text = bytes(answer.output.data[: answer.trail[-1].size])
+        while len(draft) < min(limit, MAX_DRAFT) and (found := self._best_guess(answer.trail + draft, text)):
+            guess, point = found
+            self._guesses.append(guess)
+            chance *= self._hits[guess.kind] / self._tries[guess.kind]
+            if chance < (MIN_LATER_CHANCE if draft else MIN_CHANCE) or point.state is EPSILON:
+                break
+            draft.append(point)
+            text += answer.vocabulary.tokens[guess.token]
+        return draft
 
-    def record(self, guess: Guess, hit: bool) -> None:
-        self._hits[guess.kind] += hit
-        self._tries[guess.kind] += 1
+    def record(self, index: int, token: int | None) -> None:
+        """Learn from what the model chose at a position of the last draft."""
+        for guess in self._guesses[index : index + 1]:
+            self._hits[guess.kind] += guess.token == token
+            self._tries[guess.kind] += 1
 
-    def guesses(self, trail: Sequence[Point]) -> Iterator[Guess]:
+    def _best_guess(self, trail: Sequence[Point], text: bytes) -> tuple[Guess, Point] | None:
+        pieces = self._answer.vocabulary.tokens
+        for guess in self._candidates(trail):
+            if guess.token < len(pieces) and pieces[guess.token]:
+                point = trail[-1].then(guess.token, text + pieces[guess.token], self._answer.masker)
+                if point.state is not EMPTY:
+                    return guess, point
+        return None
+
+    def _candidates(self, trail: Sequence[Point]) -> Iterator[Guess]:
         """Candidates for the token after a trail, best first. The constraint may forbid some."""
         yield from (Guess(token, FORCED) for token in trail[-1].forced[:1])
         copied = self._copied(self._prompt + "".join([chr(point.token) for point in trail[1:]]))
         state = trail[-1].state
         forced = _forced_text(state) if state else b""
-        if forced and self._budget:
+        if forced and self._answer.budget:
             # An earlier copy shows how the model likes to cut the same text into tokens.
             yield from (Guess(guess.token, FORCED) for guess in copied if guess.kind > 1)
-            yield from (Guess(token, FORCED) for token in self._budget.spell(forced)[:1])
+            yield from (Guess(token, FORCED) for token in self._answer.budget.spell(forced)[:1])
         else:
             yield from copied
 

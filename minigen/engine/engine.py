@@ -109,6 +109,13 @@ class Engine:
         if not isinstance(request, Request):
             raise RequestError(f"expected a minigen.Request, not {type(request).__name__}")
         prompt, is_chat = self._encode(request, tools)
+        answer = Answer(request, self.vocabulary, self._check_size(request, prompt), starts_text=is_chat)
+        job = Job(prompt, answer, self._drafting)
+        self._batch.waiting.append(job)
+        return job
+
+    def _check_size(self, request: Request, prompt: list[int]) -> int:
+        """Refuse what this model cannot hold, and return how many tokens the answer may have."""
         config = self._batch.model.config
         if not prompt:
             raise RequestError("prompt is empty: it has no character that this tokenizer knows")
@@ -126,9 +133,7 @@ class Engine:
                 f"prompt and max_tokens need {(len(prompt) + max_tokens) * self._batch.model.kv_bytes_per_token} bytes"
                 f" for {len(prompt) + max_tokens} tokens, but kv_cache_bytes has room for {self._batch.kv_tokens}"
             )
-        job = Job(prompt, Answer(request, self.vocabulary, max_tokens, starts_text=is_chat), self._drafting)
-        self._batch.waiting.append(job)
-        return job
+        return max_tokens
 
     def _encode(self, request: Request, tools: list[Any] | None) -> tuple[list[int], bool]:
         prompt: Any = request.prompt
@@ -153,7 +158,8 @@ class Engine:
         while not (until and until()):
             try:
                 with self._turn_over:
-                    if self._exiting.is_set() and threading.current_thread().daemon or not self._turn.acquire(False):
+                    parked = self._exiting.is_set() and threading.current_thread().daemon
+                    if parked or not self._turn.acquire(False):
                         self._turn_over.wait(0.05)
                         continue
                 with mx.stream(self._stream):

@@ -4,9 +4,8 @@ import contextlib
 import random
 from collections.abc import Iterator, Sequence
 
-from minigen.constraint.terms import EMPTY, EPSILON
 from minigen.engine.answer import Answer
-from minigen.engine.drafts import MAX_DRAFT, MIN_CHANCE, MIN_LATER_CHANCE, Drafter, Guess
+from minigen.engine.drafts import Drafter
 from minigen.engine.request import FinishReason, Request, Result
 from minigen.engine.sampler import Draw, Pick
 from minigen.engine.trail import Point
@@ -29,8 +28,7 @@ class Job:
         self.fed: list[int] = []  # the tokens whose keys and values the cache holds
         self.cached_tokens = 0
         self.steps = 0
-        self._drafter = Drafter(prompt, answer.trail[0].cursor is not None, answer.budget) if drafting else None
-        self._guesses: list[Guess] = []  # for the positions of this step; the last may not have been worth feeding
+        self._drafter = Drafter(prompt, answer) if drafting else None
         self._draft: list[Point] = []
 
     @property
@@ -47,7 +45,8 @@ class Job:
         del self.fed[start:]
         if len(tokens) - start > room:
             return Row(tokens[start : start + room], start, self.cache, 0)
-        self._make_draft(min(MAX_DRAFT, room - len(tokens) + start, self.cache.limit - len(tokens) - 1))
+        if self._drafter:
+            self._draft = self._drafter.draft(min(start + room, self.cache.limit - 1) - len(tokens))
         return Row(tokens[start:] + [point.token for point in self._draft], start, self.cache, 1 + len(self._draft))
 
     def draws(self, row: Row) -> list[Draw]:
@@ -58,8 +57,8 @@ class Job:
         self.fed += row.tokens
         answer = self.answer
         for index, pick in enumerate(picks):
-            if self._drafter and index < len(self._guesses):
-                self._drafter.record(self._guesses[index], pick.token == self._guesses[index].token)
+            if self._drafter:
+                self._drafter.record(index, pick.token)
             as_drafted = index < len(self._draft) and pick.token == self._draft[index].token
             grew = answer.accept(pick, as_drafted)
             self.steps += index == 0 and bool(grew or answer.finish_reason)
@@ -67,26 +66,6 @@ class Job:
                 break
         if picks:
             answer.release()
-
-    def _make_draft(self, limit: int) -> None:
-        self._guesses, self._draft = [], []
-        answer, chance = self.answer, 1.0
-        trail, text = list(answer.trail), bytes(answer.output.data[: answer.trail[-1].size])
-        while self._drafter and len(self._draft) < limit and trail[-1].state is not EPSILON:
-            for guess in self._drafter.guesses(trail):
-                if piece := answer.vocabulary.tokens[guess.token] if guess.token < len(answer.vocabulary) else b"":
-                    point = trail[-1].then(guess.token, text + piece, answer.masker)
-                    if point.state is not EMPTY:
-                        break
-            else:
-                return
-            self._guesses.append(guess)
-            chance *= self._drafter.chance(guess)
-            if chance < (MIN_LATER_CHANCE if self._draft else MIN_CHANCE) or point.state is EPSILON:
-                return
-            self._draft.append(point)
-            trail.append(point)
-            text += piece
 
     @contextlib.contextmanager
     def contained(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from minigen.constraint.kinds import Constraint
@@ -141,4 +140,4 @@ def _checked_bias(bias: Any) -> Mapping[int, float] | None:
     for token, amount in bias.items():
         check_number("logit_bias's token id", token, int, 0, 2**63)
         check_number(f"logit_bias[{token}]", amount, float, -1e30, 1e30)
-    return MappingProxyType(dict(bias))
+    return dict(bias)

@@ -3,14 +3,13 @@
 Every field is used, known to make no difference, or refused by name. A constraint never falls back to free text.
 """
 
-import functools
 import json
 import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from minigen.constraint.kinds import Choice, Constraint, JsonSchema, Regex
+from minigen.constraint.kinds import Constraint, from_json
 from minigen.engine.request import Logprob, Request, Result
 from minigen.errors import MinigenError, RequestError
 from minigen.text.vocabulary import Vocabulary
@@ -203,19 +202,10 @@ def _constraint(fields: Json, tools: list[Json]) -> Constraint | None:
         if kind not in ("json", "regex", "choice"):
             raise BadField(field, "is not supported")
         try:
-            return compiled(kind, json.dumps(value))
+            return from_json(kind, json.dumps(value))
         except MinigenError as error:
             raise BadField(field, f"cannot be enforced: {error}") from None
     return None
-
-
-@functools.lru_cache(maxsize=32)
-def compiled(kind: str, source: str) -> Constraint:
-    """Clients send the same schema again and again, and a constraint that is reused has its masks ready."""
-    value = json.loads(source)
-    if kind == "choice":
-        return Choice(_expect(value, list, "the choices"))
-    return Regex(value) if kind == "regex" else JsonSchema(value)
 
 
 def _response_schema(response_format: Any) -> Any:

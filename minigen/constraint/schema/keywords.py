@@ -12,17 +12,7 @@ from typing import Any
 from minigen.constraint.pattern import Lean, parse_ecma
 from minigen.constraint.schema.document import Document, Place
 from minigen.constraint.schema.formats import FORMATS
-from minigen.constraint.schema.logic import (
-    TYPES,
-    UNIQUE,
-    UNKNOWN,
-    Declares,
-    Key,
-    Subschema,
-    at_least,
-    every,
-    has,
-)
+from minigen.constraint.schema.logic import TYPES, UNIQUE, UNKNOWN, Declares, Key, Subschema, at_least, every, has
 from minigen.constraint.schema.numbers import INTEGER, Above, MultipleOf, canonical, to_decimal
 from minigen.constraint.schema.strings import Format, MinLength, Pattern, constant
 from minigen.constraint.terms import ANYTHING, EMPTY, Term, Words, all_of, any_of, literals, negate
