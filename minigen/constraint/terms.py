@@ -95,6 +95,8 @@ class Words(Term):
         allowance.spend(8 * sum(lengths))
 
     def step(self, symbol: int) -> Term:
+        if len(self.options) > 16:
+            return words(_by_first_symbol(self).get(symbol, ()))
         return words([word[1:] for word in self.options if word and word[0] == symbol])
 
     def first_sets(self) -> Iterable[Charset]:
@@ -222,6 +224,15 @@ def words(options: Iterable[Word]) -> Term:
     if not any(unique):
         return EPSILON if unique else EMPTY
     return Words(unique)
+
+
+@memo
+def _by_first_symbol(term: Words) -> dict[int, list[Word]]:
+    """One pass over a long list serves all of its derivatives."""
+    rests: dict[int, list[Word]] = {}
+    for word in filter(None, term.options):
+        rests.setdefault(word[0], []).append(word[1:])
+    return rests
 
 
 def literals(*texts: str) -> Term:
