@@ -53,7 +53,7 @@ def schema(rng, depth=3, kind=None):
     numbers = {
         name: lambda: rng.choice(NUMBERS) for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
     }
-    numbers["multipleOf"] = lambda: rng.choice([2, 3, 0.5, 0.01, 2.5])
+    numbers["multipleOf"] = lambda: rng.choice([2, 3, 0.5, 0.01, 2.5, 128, 0.125])
     counts = {"string": ["minLength", "maxLength"], "object": ["minProperties", "maxProperties"]}
     counts["array"] = ["minItems", "maxItems", "minContains", "maxContains"]
     makers = {name: lambda: rng.randint(0, 3) for name in counts.get(kind, [])}

@@ -20,7 +20,7 @@ from minigen.constraint.terms import (
     And,
     Cat,
     Chars,
-    Lazy,
+    Hinted,
     Not,
     Or,
     Repeat,
@@ -158,7 +158,7 @@ class Endings:
                     best = ending if ending and (not best or ending.size < best.size) else best
         elif isinstance(term, Spelled):
             best = _join(_leaf(self.example(term.text, term.style)), (yield closer(term.style)))
-        elif isinstance(term, Lazy):
+        elif isinstance(term, Hinted):
             for attempt in term.attempts():
                 if best := (yield attempt):
                     break
@@ -227,6 +227,9 @@ class Endings:
             return _concatenate([self.example(part, style) for part in sequence(term)])
         if isinstance(term, Or):
             return _best([self.example(part, style) for part in term.parts])
+        if isinstance(term, Hinted):
+            examples = (self.example(attempt, style) for attempt in term.attempts())
+            return next((text for text in examples if text is not None), None)
         if isinstance(term, Repeat):
             body = self.example(term.body, style)
             return None if body is None else body * term.low

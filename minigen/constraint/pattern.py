@@ -36,7 +36,7 @@ UNSUPPORTED_GROUPS |= {"(": "a conditional group"}
 
 class Lean(enum.IntEnum):
     SURELY = -1
-    EXACTLY = 0
+    EXACTLY = 0  # for a Python pattern, which has one reading
     POSSIBLY = 1
 
 
@@ -50,7 +50,7 @@ def parse_ecma(source: str, lean: Lean) -> Term:
     """The texts in which the pattern is found."""
     parser = _Parser(source, ecma=True, lean=lean)
     term = assertions.anywhere(parser.parse())
-    if parser.has_boundary and lean:  # the readings agree on word boundaries only in ASCII
+    if parser.has_boundary:  # the readings agree on word boundaries only in ASCII
         plain = repeat(chars(ASCII))
         return all_of(term, plain) if lean is Lean.SURELY else any_of(term, negate(plain))
     return term
@@ -252,8 +252,8 @@ class _Parser:
 
     def shorthand(self, letter: str, lean: int) -> Charset:
         if letter == "s":
-            disputed = {Lean.SURELY: "", Lean.EXACTLY: "\ufeff", Lean.POSSIBLY: "\ufeff\x1c\x1d\x1e\x1f\x85"}
-            return charset.union(UNICODE_SPACE, charset.of(disputed[Lean(lean)])) if self.ecma else ASCII_SPACE
+            disputed = "\ufeff\x1c\x1d\x1e\x1f\x85" if lean == Lean.POSSIBLY else ""
+            return charset.union(UNICODE_SPACE, charset.of(disputed)) if self.ecma else ASCII_SPACE
         if lean == Lean.POSSIBLY:
             return charset.category("Nd") if letter == "d" else charset.category("L", "M", "N", "Pc")
         return charset.span(48, 57) if letter == "d" else assertions.WORD

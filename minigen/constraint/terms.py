@@ -192,14 +192,21 @@ class Not(Term):
         return (*first_sets(self.body), charset.ANY)
 
 
-class Lazy(Term):
+class Hinted(Term):
+    """A term that knows where its short matches are."""
+
+    def attempts(self) -> Iterable[Term]:
+        """Subsets of this term to look for a short match in, the most promising first."""
+        raise NotImplementedError
+
+
+class Lazy(Hinted):
     """A term that is spelled out only when the text reaches it. This is how a schema can contain itself."""
 
     def expand(self) -> Term:
         raise NotImplementedError
 
     def attempts(self) -> Iterable[Term]:
-        """Subsets of this term to look for a short match in, the most promising first."""
         return (expansion(self),)
 
     def step(self, symbol: int) -> Term:

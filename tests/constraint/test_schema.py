@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 from pathlib import Path
@@ -39,6 +40,30 @@ def test_random_schemas_are_sound_and_have_no_dead_ends(seed, vocabulary):
             assert not constraint.matches(text) or problem(text) is None, (schema, text)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_large_factors_allow_exactly_the_prefixes_of_their_multiples(seed, vocabulary):
+    rng = random.Random(seed)
+    factors = rng.sample([3, 128, 360, 1024, 3600, 86400, 187.5], rng.randint(1, 2))
+    low, gap, high = sorted(rng.randint(-300_000, 300_000) for _ in range(3))
+    schema = INTEGER | {"minimum": low, "maximum": high, "not": {"minimum": gap, "maximum": gap + 20_000}}
+    logic, holds = [("anyOf", any), ("allOf", all), ("oneOf", lambda verdicts: sum(verdicts) == 1)][seed % 3]
+    schema[logic] = [{"multipleOf": factor} for factor in factors]
+    numbers = [n for n in range(low, high + 1) if holds(n % factor == 0 for factor in factors)]
+    texts = {str(number) for number in numbers if not gap <= number <= gap + 20_000}
+    prefixes = {text[:end] for text in texts for end in range(len(text) + 1)}
+    if not texts:
+        with pytest.raises(ConstraintError, match="no value meets"):
+            JsonSchema(schema)
+        return
+    guide = JsonSchema(schema).compile(vocabulary)
+    ids = {symbol: vocabulary.tokens.index(symbol.encode()) for symbol in "0123456789"}
+    for prefix in rng.choices(sorted(prefixes - {"", "-"}), k=40):
+        state = functools.reduce(guide.advance, [vocabulary.tokens.index(c.encode()) for c in prefix], guide.start)
+        mask = guide.mask(state).tolist()
+        assert {digit for digit in ids if mask[ids[digit]]} == {digit for digit in ids if prefix + digit in prefixes}
+        assert mask[1] == (prefix in texts)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_schemas_allow_every_valid_plain_scalar(seed):
     rng = random.Random(seed)
@@ -68,6 +93,7 @@ def test_formats(name, vocabulary):
         ({"minimum": 1.7e308}, ["17" + "1" * 307], ["2" + "0" * 308]),
         ({"exclusiveMinimum": 0, "maximum": 1e-25}, ["0." + "0" * 25 + "1"], ["0"]),
         ({"multipleOf": 0.1}, ["0.3", "-7"], ["0.35"]),
+        ({"multipleOf": 0.123456789}, ["0.246913578", "-123456789", "0.0"], ["0.123456788", "1"]),
         ({"type": "number"}, ["1e99"], ["1e999"]),
         (STRING, [r'"\ud83e\udd80"', r'"\/"'], [r'"\ud83e"', r'"\udd80a"']),
         ({"maxLength": 1}, ['"🦀"', r'"\ud83e\udd80"'], ['"ab"']),
@@ -83,6 +109,11 @@ def test_formats(name, vocabulary):
         ({"oneOf": [{"const": ""}, {"pattern": "^a*$"}]}, ['"a"'], ['""']),
         (STRING | {"maxLength": 0, "pattern": "^a*$"}, ['""'], ['"a"']),
         ({"propertyNames": {"format": "ipv4"}, "properties": {"999.1.1.1": {}}}, ["{}"], ['{"999.1.1.1":1}']),
+        (
+            {"properties": {"é": {"type": "number"}}, "patternProperties": {r"^\w$": {"minimum": 5}}},
+            ['{"é":5}'],
+            ['{"é":4}', '{"é":"a"}'],
+        ),
         ({"format": "colour"}, ['"anything"'], []),
         ({"oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]}, ['"1.2.3.4"', '"::1"'], ['"x"']),
         ({"uniqueItems": True}, ['["a","\\u0062",1,true,[1],[true]]'], ['["a","\\u0061"]', "[1,1.0]", "[0,-0]"]),

@@ -145,7 +145,7 @@ class Properties(Members):
         # Last key first: it skips the most, and so leads to the shortest ending.
         for position in reversed(positions if due is None else range(self.position, due + 1)):
             key = layout.keys[position]
-            if layout.can_judge(key) and outcomes(rules, key, layout.fits(key)):
+            if layout.outcomes_for(rules, key):
                 yield cat(_key(key), AfterKey(Properties(rules, position, EMPTY, self.options, layout), None)), True
 
 
@@ -163,7 +163,7 @@ class AfterKey(Lazy):
         taken = member.taken if text is None else any_of(member.taken, exactly(text))
         if self.fits is None:
             key = member.layout.keys[member.position]
-            cases, position = outcomes(member.rules, key, member.layout.fits(key)), member.position + 1
+            cases, position = member.layout.outcomes_for(member.rules, key), member.position + 1
         else:
             cases, position = outcomes(member.rules, None, self.fits), member.position
         values = [cat(Value(schema, member.options), member.then(rules, position, taken)) for schema, rules in cases]

@@ -3,19 +3,32 @@
 Named keys come first, in schema order. Any others follow, grouped into classes that no rule tells apart.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from minigen.constraint.cache import memo
 from minigen.constraint.endings import ANY_BYTES
-from minigen.constraint.pattern import Lean
-from minigen.constraint.schema.logic import UNKNOWN, AtLeast, Declares, Key, Test, facts, is_void, rewrite, view
+from minigen.constraint.schema.logic import (
+    MAX_OUTCOMES,
+    UNKNOWN,
+    AtLeast,
+    Declares,
+    Key,
+    Test,
+    facts,
+    is_void,
+    outcomes,
+    rewrite,
+    view,
+)
 from minigen.constraint.schema.strings import Pattern, string_term
 from minigen.constraint.spelling import Style
 from minigen.constraint.terms import ANYTHING, EMPTY, And, Not, Or, Term, all_of, any_of, follow, negate, parts_of
 
 MAX_BRANCHES = 64
 MAX_KEY_CLASSES = 32
+MAX_DISPUTES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +38,20 @@ class Layout:
     free_keys: Term  # the formula that any other key must fit
     key_tests: tuple[Term, ...]  # the formulas that rules put on keys
 
-    def fits(self, key: str) -> frozenset[Term]:
-        return frozenset(test for test in self.key_tests if _passes(key, test))
-
-    def can_judge(self, key: str) -> bool:
-        """A near miss of a format passes neither a test nor its negation. Such a key is not written."""
-        return all(_passes(key, test) or _passes(key, negate(test)) for test in self.key_tests)
+    def outcomes_for(self, rules: Term, key: str) -> Sequence[tuple[Term, Term]]:
+        """The `outcomes` of a named key. Where validators differ on a test (is é in \\w?), both verdicts must do."""
+        fits = frozenset(test for test in self.key_tests if _passes(key, test))
+        disputed = [test for test in self.key_tests if test not in fits and not _passes(key, negate(test))]
+        cases: Sequence[tuple[Term, Term]] = outcomes(rules, key, fits) if len(disputed) <= MAX_DISPUTES else ()
+        for count in range(1, len(disputed) + 1 if cases else 0):
+            for also in itertools.combinations(disputed, count):
+                pairs = itertools.product(cases, outcomes(rules, key, fits.union(also)))
+                cases = [(all_of(one[0], other[0]), all_of(one[1], other[1])) for one, other in pairs][:MAX_OUTCOMES]
+        return [(value, rest) for value, rest in cases if rest is not EMPTY]
 
 
 def _passes(key: str, test: Term) -> bool:
-    return follow(string_term(view(test, "string"), Lean.EXACTLY), map(ord, key)).nullable
+    return follow(string_term(view(test, "string")), map(ord, key)).nullable
 
 
 @memo

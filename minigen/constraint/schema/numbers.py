@@ -5,15 +5,15 @@ keeps order, so inclusive bounds are safe as they are, and an exclusive one move
 rounding could change a verdict in any other way, a fraction is held to the 15 digits that a double preserves.
 """
 
+import itertools
 import math
 import sys
 from collections.abc import Iterable
 from decimal import Decimal
 
-from minigen.constraint import charset
 from minigen.constraint.cache import memo
-from minigen.constraint.charset import Charset
 from minigen.constraint.pattern import parse_python
+from minigen.constraint.schema.digits import DIGIT, Multiples, NotBefore, common_multiple, is_large, long_division
 from minigen.constraint.schema.logic import facts, rewrite
 from minigen.constraint.schema.strings import only_listed
 from minigen.constraint.terms import (
@@ -26,7 +26,6 @@ from minigen.constraint.terms import (
     all_of,
     any_of,
     cat,
-    chars,
     literals,
     negate,
     parts_of,
@@ -35,8 +34,8 @@ from minigen.constraint.terms import (
 )
 
 MAX_DIGITS = 20  # on each side of the point, unless the schema's own numbers need more
+MAX_DIVISOR_CASES = 32
 
-DIGIT = chars(charset.span(48, 57))
 MINUS, POINT, ZERO = literals("-"), literals("."), literals("0")
 UNSIGNED = cat(DIGIT, ANYTHING)
 FREE_NUMBER = parse_python(r"-?(0|[1-9]\d{0,19})(\.\d{1,20})?([eE][+-]?\d\d?)?")
@@ -58,6 +57,8 @@ class MultipleOf(Term):
 
 class Integer(Term):
     """Unlike `MultipleOf(1)`, this is written without a point."""
+
+    factor = Decimal(1)
 
 
 INTEGER = Integer()
@@ -83,24 +84,54 @@ def number_term(formula: Term, distinct: bool) -> Term:
     """The numbers that satisfy a formula. If they must be `distinct`, rounding may not make two of them equal."""
     if formula is EMPTY or (formula is ANYTHING and not distinct):
         return all_of(formula, FREE_NUMBER)
-    narrowed = rewrite(formula, _narrow)
     if isinstance(parts_of(formula, And)[0], Words):
-        return only_listed(narrowed)
+        return only_listed(rewrite(formula, _narrow))
+    syntax = all_of(_syntax(formula), SURVIVES_ROUNDING if distinct else ANYTHING)
+    if INTEGER in parts_of(formula, And):  # the syntax sees to that
+        formula = rewrite(formula, lambda fact, holds: ANYTHING if fact is INTEGER and holds else None)
+    divisors = [(fact, holds) for fact, holds in facts(formula) if isinstance(fact, MultipleOf)]
+    if not is_large(common_multiple([fact.factor for fact, holds in divisors if holds])):
+        return all_of(syntax, rewrite(formula, _narrow))
+    # Too many remainders to search. Split by which factors divide the number, and leave each case to arithmetic.
+    demanded = [fact for fact in parts_of(formula, And) if isinstance(fact, MultipleOf)]
+    undecided = dict.fromkeys(fact for fact, _ in divisors if fact not in demanded)
+    subsets = (chosen for size in range(len(undecided) + 1) for chosen in itertools.combinations(undecided, size))
+    cases = ([*demanded, *chosen] for chosen in itertools.islice(subsets, MAX_DIVISOR_CASES))
+    return any_of(*(_divided_by(case, formula, syntax) for case in cases))
+
+
+def _divided_by(case: list[MultipleOf], formula: Term, syntax: Term) -> Term:
+    """The numbers that satisfy the formula if the factors of `case` divide them, and no others do."""
+    avoided: list[Decimal] = []
+
+    def narrow(fact: Term, holds: bool) -> Term:
+        if isinstance(fact, MultipleOf) and holds != (fact in case):
+            return EMPTY
+        if not case or not isinstance(fact, MultipleOf | Integer) or (fact is INTEGER and holds):
+            return _narrow(fact, holds)
+        if not holds:
+            avoided.append(fact.factor)
+        return SURVIVES_ROUNDING
+
+    rest = all_of(syntax, rewrite(formula, narrow))
+    factor = common_multiple([fact.factor for fact in case])
+    return Multiples(rest, factor, tuple(avoided), b"") if case and rest is not EMPTY else rest
+
+
+def _syntax(formula: Term) -> Term:
+    """Finite numbers, with enough digits for the formula's own."""
     sizes = [text.lstrip("-").partition(".") for fact, holds in facts(formula) for text in _numbers_in(fact, holds)]
-    digits = max([MAX_DIGITS, *(len(whole) + 1 for whole, _, _ in sizes)])
-    places = max([MAX_DIGITS, *(len(fraction) + 1 for _, _, fraction in sizes)])
-    syntax = rf"-?(0|[1-9]\d{{0,{digits - 1}}})"
-    if INTEGER in parts_of(formula, And):
-        narrowed = rewrite(formula, lambda fact, holds: ANYTHING if fact is INTEGER and holds else _narrow(fact, holds))
-    else:
-        syntax += rf"|-?(0|[1-9]\d{{0,14}})\.\d{{1,{places}}}"
-    if digits > sys.float_info.max_10_exp:
-        largest = Decimal(sys.float_info.max)
-        narrowed = all_of(narrowed, _beyond(largest, False), _beyond(largest.copy_negate(), True))
-    return all_of(_syntax(syntax), narrowed, SURVIVES_ROUNDING if distinct else ANYTHING)
+    digits = max([MAX_DIGITS, *(len(before) + 1 for before, _, _ in sizes)])
+    places = max([MAX_DIGITS, *(len(after) + 1 for _, _, after in sizes)])
+    fractions = "" if INTEGER in parts_of(formula, And) else rf"|-?(0|[1-9]\d{{0,14}})\.\d{{1,{places}}}"
+    syntax = _parse(rf"-?(0|[1-9]\d{{0,{digits - 1}}})" + fractions)
+    if digits <= sys.float_info.max_10_exp:
+        return syntax
+    largest = Decimal(sys.float_info.max)
+    return all_of(syntax, _beyond(largest, False), _beyond(largest.copy_negate(), True))
 
 
-_syntax = memo(parse_python)
+_parse = memo(parse_python)
 
 
 def _numbers_in(fact: Term, holds: bool) -> Iterable[str]:
@@ -122,8 +153,7 @@ def _narrow(fact: Term, holds: bool) -> Term:
     if isinstance(fact, Words):
         term = any_of(*map(all_spellings, sorted(_numbers_in(fact, holds))))
     elif isinstance(fact, MultipleOf | Integer):
-        whole_part, _, fraction = (f"{fact.factor:f}" if isinstance(fact, MultipleOf) else "1").partition(".")
-        term = Remainder(int(whole_part + fraction), 0, len(fraction), False)
+        term = long_division(fact.factor)
     else:
         return EMPTY
     return all_of(term if holds else negate(term), SURVIVES_ROUNDING)
@@ -151,39 +181,3 @@ def _beyond(bound: Decimal, upward: bool) -> Term:
     if upward:
         return any_of(UNSIGNED, cat(MINUS, smaller)) if bound < 0 else larger if bound else UNSIGNED
     return cat(MINUS, larger) if bound < 0 else any_of(cat(MINUS, UNSIGNED), smaller)
-
-
-class NotBefore(Term):
-    """Texts that do not sort before `text`. With the points lined up, that is how numbers compare."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def step(self, symbol: int) -> Term:
-        if symbol != ord(self.text[0]):
-            return ANYTHING if symbol > ord(self.text[0]) else EMPTY
-        return NotBefore(self.text[1:]) if self.text[1:] else ANYTHING
-
-    def first_sets(self) -> Iterable[Charset]:
-        return charset.of(self.text[0]), charset.span(ord(self.text[0]), ord("9"))
-
-
-class Remainder(Term):
-    """Multiples of modulus / 10**places, by long division. After the point, `places` counts down."""
-
-    def __init__(self, modulus: int, remainder: int, places: int, after_point: bool) -> None:
-        self.modulus, self.remainder, self.places, self.after_point = modulus, remainder, places, after_point
-        self.nullable = remainder * 10**places % modulus == 0
-        while not places and -remainder * 10**self.min_length % modulus >= 10**self.min_length:
-            self.min_length += 1  # knowing how many digits are still needed keeps the search for an ending short
-
-    def step(self, symbol: int) -> Term:
-        if symbol in b"-.":
-            return Remainder(self.modulus, self.remainder, self.places, symbol == ord("."))
-        if self.after_point and not self.places:
-            return self if symbol == ord("0") and self.nullable else EMPTY
-        remainder = (self.remainder * 10 + symbol - ord("0")) % self.modulus
-        return Remainder(self.modulus, remainder, self.places - self.after_point, self.after_point)
-
-    def first_sets(self) -> Iterable[Charset]:
-        return map(charset.of, "-.0123456789")

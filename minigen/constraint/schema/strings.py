@@ -32,16 +32,13 @@ class Format(Term):
         self.name = name
 
 
-def string_term(formula: Term, lean: Lean = Lean.SURELY) -> Term:
-    """The strings that satisfy a formula: SURELY, under every validator's reading, or EXACTLY, under the standard's."""
-    return _string_term(formula, lean)
-
-
 @memo
-def _string_term(formula: Term, lean: Lean) -> Term:
+def string_term(formula: Term) -> Term:
+    """The strings that satisfy a formula under every validator's reading."""
+
     def narrow(fact: Term, holds: bool) -> Term | None:
         if isinstance(fact, Pattern):
-            return signed(parse_ecma(fact.source, lean if holds else Lean(-lean)), holds)
+            return signed(parse_ecma(fact.source, Lean.SURELY if holds else Lean.POSSIBLY), holds)
         if isinstance(fact, MinLength):
             return signed(length(fact.count), holds)
         if isinstance(fact, Words):
