@@ -58,6 +58,7 @@ def tokenizer_json(kind="byte-level", missing=b"", size=0):
         normalizer = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}
         parts = {"normalizer": normalizer, "pre_tokenizer": None, "decoder": {"type": "Sequence", "decoders": steps}}
     vocab = {piece: token for token, piece in enumerate(["<s>", "</s>", *pieces])}
+    byte_fallback = kind != "byte-level" and not missing  # with this set, tokenizers 1.x insists on all 256 bytes
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     return parts | {
@@ -69,7 +70,7 @@ def tokenizer_json(kind="byte-level", missing=b"", size=0):
             "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
             "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
         },
-        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": kind != "byte-level"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": byte_fallback},
     }
 
 
