@@ -27,6 +27,8 @@ import tokenizers
 
 from minigen.model import hub
 
+DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def read_groups(folder):
     for path in sorted(Path(folder).rglob("*.json")):
@@ -97,14 +99,17 @@ def judge(engine, schema, examples, times):
     return "pass" if all(accepted[0]) else "rejects valid"
 
 
-def score(arguments):
-    path = (
-        arguments.tokenizer
-        or hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, hub.SMALL_FILES) / "tokenizer.json"
-    )
+def open_tokenizer(arguments):
+    """Its path, its encoder and its end token."""
+    path = arguments.tokenizer or hub.locate(DEFAULT_TOKENIZER, None, hub.SMALL_FILES) / "tokenizer.json"
     encoder = tokenizers.Tokenizer.from_file(str(path))
     encoder.encode_special_tokens = True
     eos = next(token for token in map(encoder.token_to_id, ["<|eot_id|>", "<|im_end|>", "</s>"]) if token is not None)
+    return path, encoder, eos
+
+
+def score(arguments):
+    path, encoder, eos = open_tokenizer(arguments)
     sides = [
         (kind(path, eos), Counter(), {m: [] for m in ("first mask", "first use", "second walk", "invalid")})
         for kind in (Minigen, Llguidance)
@@ -131,9 +136,13 @@ def score(arguments):
 
 
 def generate(arguments):
+    """Budgets are counted in a real vocabulary. Walks use a tiny one, in which chance reaches more of a schema."""
+    path, encoder, eos = open_tokenizer(arguments)
+    real = {"tokenizer": json.loads(Path(path).read_bytes()), "vocab_size": encoder.get_vocab_size()}
     with tempfile.TemporaryDirectory() as folder:
-        engine = minigen.load(tiny.write_model(folder, max_position_embeddings=1 << 16))
-    vocabulary, rng, counts = engine.vocabulary, random.Random(0), Counter()
+        vocabulary = minigen.load(tiny.write_model(folder)).vocabulary
+        engine = minigen.load(tiny.write_model(folder, **real, eos_token_id=eos))
+    rng, counts = random.Random(0), Counter()
     for name, schema, _ in read_groups(arguments.folder):
         texts = []
         for extra_keys in (False, True) if arguments.walks else (False,):
