@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -36,6 +37,12 @@ def test_generate_prints_only_the_answer_and_warns_of_the_budget(command):
 def test_explain(command):
     _, out, err = command("generate", "hi", "--schema", SCHEMA, "--explain", "--max-tokens", 12)
     assert json.loads(out)["é"] and all(word in err for word in ("allowed", "removed", "overruled", "budget"))
+
+
+def test_the_answer_is_utf_8_in_any_locale(folder):
+    arguments = [sys.executable, "-m", "minigen", "generate", "hi", "--model", folder, "--regex", r"\xe9"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert subprocess.run(arguments, env=ascii_only, capture_output=True, check=True).stdout == "é\n".encode()
 
 
 def test_standard_input(folder):
