@@ -1,5 +1,7 @@
 """A constraint bound to a vocabulary. A guide has no position: its states are values that the caller keeps."""
 
+import copy
+
 import mlx.core as mx
 
 from minigen.constraint.masks import masker_for
@@ -21,7 +23,7 @@ class Guide:
 
     def mask(self, state: State) -> mx.array:
         """One boolean for each token: whether it leaves a way to finish. End ids need a complete text."""
-        return self._masker.mask(state)
+        return copy.copy(self._masker.mask(state))  # shares the data, but a write to it cannot reach the cache
 
     def advance(self, state: State, token: int) -> State:
         """The state after `token`, which the mask must allow. After an end id, only end ids are allowed."""

@@ -92,6 +92,14 @@ def test_the_space_that_sentencepiece_drops(tmp_path):
     assert guide.mask(guide.start)[vocabulary.tokens.index(b" the")]
 
 
+def test_writing_to_a_mask_changes_no_later_one(vocabulary):
+    guide = Regex("a+").compile(vocabulary)
+    mask = guide.mask(guide.start)
+    before = mask.tolist()
+    mask[vocabulary.tokens.index(b"z")] = True
+    assert guide.mask(guide.start).tolist() == before != mask.tolist()
+
+
 def test_advancing_by_a_masked_token_raises(vocabulary):
     guide, a = Regex("a").compile(vocabulary), vocabulary.tokens.index(b"a")
     for token in (0, 1, a + 1, -1, len(vocabulary)):
