@@ -4,6 +4,7 @@ import uuid
 from decimal import Decimal
 from typing import Annotated, Literal
 
+import pydantic
 import pytest
 from pydantic import UUID4, BaseModel, Field, field_validator
 
@@ -59,7 +60,33 @@ class Product(BaseModel):
     step: int = Field(multiple_of=5, lt=0)
 
 
-@pytest.mark.parametrize("model", [Home, Collections, Tree, Record, Product])
+class Fish(BaseModel):
+    kind: Literal["fish"] = "fish"
+    fins: int
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+class LooselyDescribed(BaseModel):
+    pet: Fish | Cat = Field(discriminator="kind")
+    score: int | float = Field(ge=1, le=5)
+    checked: Annotated[int, pydantic.AfterValidator(abs), Field(gt=1, lt=5)]
+    local: pydantic.NaiveDatetime
+    address: pydantic.IPvAnyAddress
+    site: pydantic.HttpUrl
+
+
+class Keyed(BaseModel):
+    by_count: dict[pydantic.PositiveInt, None] = Field(min_length=1, max_length=2)
+    by_weight: dict[float, None] = Field(min_length=1, max_length=2)
+    by_flag: dict[bool, None] = Field(min_length=1)
+    by_level: dict[Level, None] = Field(min_length=1)
+
+
+@pytest.mark.parametrize("model", [Home, Collections, Tree, Record, Product, LooselyDescribed, Keyed])
 def test_the_value_is_an_instance(model, engine):
     constraint = JsonSchema(model)
     requests = [Request("?", constraint=constraint, max_tokens=250, temperature=2, seed=seed) for seed in range(8)]

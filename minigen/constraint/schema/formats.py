@@ -13,6 +13,7 @@ _DATE = (
 )
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,12}})?(Z|[+-]{_CLOCK})"
+LOCAL_DATE_TIME = rf"{_DATE}T{_CLOCK}:[0-5]\d(\.\d{{1,6}})?"  # no format, but Pydantic has such a type
 _N = r"\d{1,6}"
 _HOURS = f"T({_N}H({_N}M({_N}S)?)?|{_N}M({_N}S)?|{_N}S)"
 _DURATION = f"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_HOURS})?|{_HOURS}|{_N}W)"
