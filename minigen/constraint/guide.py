@@ -1,6 +1,7 @@
 """A constraint bound to a vocabulary. A guide has no position: its states are values that the caller keeps."""
 
 import copy
+from typing import Self
 
 import mlx.core as mx
 
@@ -20,6 +21,9 @@ class Guide:
         self._masker = masker_for(vocabulary)
         if not self._masker.endings.of(start):
             raise ConstraintError("every match needs a byte that this vocabulary has no token for")
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # a guide never changes, and its tables are large
 
     def mask(self, state: State) -> mx.array:
         """One boolean for each token: whether it leaves a way to finish. End ids need a complete text."""

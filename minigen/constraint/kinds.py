@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -34,6 +35,8 @@ SPACE = literals(" ")
 
 
 class Constraint:
+    """Each kind is pickled and copied as its arguments, and compiled again from them."""
+
     def __init__(self, term: Term, what: str) -> None:
         self._term = term
         searches_lost = ANY_BYTES.searches_lost
@@ -48,6 +51,8 @@ class Constraint:
         return follow(self._term, text.encode(errors="surrogatepass")).nullable
 
     def compile(self, vocabulary: Vocabulary) -> Guide:
+        if not isinstance(vocabulary, Vocabulary):
+            raise ConstraintError(f"expected a Vocabulary such as engine.vocabulary, not {type(vocabulary).__name__}")
         return self._guide(vocabulary, vocabulary.strips_space)
 
     def _guide(self, vocabulary: Vocabulary, strips_space: bool) -> Guide:
@@ -77,6 +82,9 @@ class Regex(Constraint):
         with _refusing_deep_nesting("the pattern"):
             super().__init__(spelled(parse_python(pattern), Style.UTF8), f"the pattern {pattern!r:.80}")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Regex, (self._pattern,)
+
     def __repr__(self) -> str:
         return f"Regex({self._pattern!r})"
 
@@ -91,6 +99,9 @@ class Choice(Constraint):
         if any("\ud800" <= character <= "\udfff" for character in "".join(self._options)):
             raise ConstraintError("an option holds a lone surrogate, which has no UTF-8 form")
         super().__init__(spelled(literals(*self._options), Style.UTF8), "the options")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Choice, (self._options,)
 
     def __repr__(self) -> str:
         return f"Choice({self._options!r})"
@@ -110,6 +121,8 @@ class JsonSchema(Constraint):
         self._model: Any = schema if hasattr(schema, "model_json_schema") else None
         with _refusing_deep_nesting("the schema"):
             reader = Reader(_plain_json(schema))
+            self._schema = reader.document.root.value
+            self._settings: dict[str, Any] = {"extra_keys": extra_keys, "whitespace": whitespace}
             options = Options(FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON, bool(extra_keys))
             term = Value(reader.read(), options)
             try:
@@ -117,10 +130,14 @@ class JsonSchema(Constraint):
             except ConstraintError as error:
                 raise ConstraintError(f"{error}: {_blame(reader, options)}") from None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(JsonSchema, **self._settings), (self._model or self._schema,)
+
+    def __repr__(self) -> str:
+        return f"JsonSchema({self._model or self._schema!r})"
+
     def _parse(self, text: str) -> Any:
-        return (
-            self._model.model_validate_json(text) if hasattr(self._model, "model_validate_json") else json.loads(text)
-        )
+        return getattr(self._model, "model_validate_json", json.loads)(text)
 
 
 @functools.lru_cache(maxsize=32)
@@ -133,18 +150,25 @@ def from_json(kind: str, source: str, extra_keys: bool = False, whitespace: Any 
 
 
 def _blame(reader: Reader, options: Options) -> str:
-    """Name the deepest subschema that nothing fits."""
-    deepest_first = sorted(reader.subschemas.values(), key=lambda entry: -entry[0].pointer.count("/"))
-    for place, subschema in deepest_first:
-        if not ANY_BYTES.of(Value(subschema, options)):
-            advice = ""
-            if not options.extra_keys and ANY_BYTES.of(Value(subschema, options._replace(extra_keys=True))):
-                advice = " without undeclared keys (see extra_keys)"
-            elif reader.unique_at:
-                advice = f" (uniqueItems, as at #{reader.unique_at[0]}, cannot be enforced under a negation)"
-            keywords = ", ".join(keyword for keyword in place.value if keyword in KEYWORDS)
-            return f"no value meets {keywords} at #{place.pointer}{advice}"
-    return "it is false"
+    """Name the deepest subschema that nothing fits, leaving out those inside one that can be met without them."""
+    culprit = None
+    met: set[str] = set()
+    for place, subschema in sorted(reader.subschemas.values(), key=lambda entry: entry[0].pointer.count("/")):
+        if not met.isdisjoint(itertools.accumulate(f"{step}/" for step in place.pointer.split("/"))):
+            continue
+        if ANY_BYTES.of(Value(subschema, options)):
+            met.add(place.pointer + "/")
+        else:
+            culprit = place, subschema
+    if not culprit:
+        return "it is false"
+    place, subschema = culprit
+    keywords, advice = [keyword for keyword in place.value if keyword in KEYWORDS], ""
+    if not options.extra_keys and ANY_BYTES.of(Value(subschema, options._replace(extra_keys=True))):
+        advice = " without undeclared keys (see extra_keys)"
+    elif reader.unique_at and not {"not", "if", "oneOf"}.isdisjoint(keywords):
+        advice = f" (uniqueItems, as at #{reader.unique_at[0]}, cannot be enforced under a negation)"
+    return f"no value meets {', '.join(keywords)} at #{place.pointer}{advice}"
 
 
 def _plain_json(schema: Any) -> Any:

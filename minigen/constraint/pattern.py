@@ -6,6 +6,7 @@ pattern can be read with a lean: to the texts that match under every reading, or
 """
 
 import enum
+import itertools
 import math
 import re
 import unicodedata
@@ -14,13 +15,14 @@ from minigen.constraint import assertions, charset
 from minigen.constraint.assertions import Piece
 from minigen.constraint.cache import memo
 from minigen.constraint.charset import Charset
-from minigen.constraint.terms import EPSILON, Term, all_of, any_of, chars, negate, repeat
+from minigen.constraint.terms import EPSILON, Term, all_of, any_of, chars, negate, repeat, sequence
 from minigen.errors import ConstraintError
 
 MAX_PATTERN_LENGTH = 100_000
 MAX_GROUP_DEPTH = 50
 MAX_COUNT = 2**32
 MAX_COPIES = 32
+MAX_OPTIONAL_RUN = 256  # of parts in a row that may each be empty, whose derivatives cost its square
 
 ASCII = charset.span(0, 127)
 ASCII_SPACE = charset.of(" \t\n\r\f\v")
@@ -100,10 +102,13 @@ class _Parser:
         return assertions.either(options)
 
     def sequence(self) -> Piece:
-        pieces = []
+        start, pieces = self.at, []
         self.skip_comments()
         while self.at < len(self.source) and not self.next_is("|)"):
             pieces.append(self.repeated())
+        optional = (part.nullable for piece in pieces if isinstance(piece, Term) for part in sequence(piece))
+        if any(sum(run) > MAX_OPTIONAL_RUN for _, run in itertools.groupby(optional)):
+            raise self.error(f"more than {MAX_OPTIONAL_RUN} optional parts in a row; use a count instead", start)
         return assertions.in_sequence(pieces)
 
     def repeated(self) -> Piece:

@@ -10,7 +10,7 @@ Build terms with the lower-case functions, which simplify. That is what keeps th
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from minigen.constraint import charset
 from minigen.constraint.cache import allowance, memo
@@ -68,6 +68,16 @@ class Term(metaclass=Interned):
     def complement(self) -> "Term":
         """Every other text. Call `negate`, which remembers it."""
         return ANYTHING if self is EMPTY else Not(self)
+
+    # Terms are compared with `is`, so a second object for the same term would give wrong answers.
+
+    def __copy__(self, _: object = None) -> Self:
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a guide's state cannot be pickled; keep its tokens, and advance by them again")
 
 
 class Chars(Term):
@@ -300,7 +310,7 @@ def _flatten(terms: Sequence[Term], kind: type[Combination], neutral: Term) -> d
     return {part: None for term in terms if term is not neutral for part in parts_of(term, kind)}
 
 
-def any_of(*terms: Term) -> Term:
+def any_of(*terms: Term, depth: int = 0) -> Term:
     alive = [term for term in terms if term is not EMPTY]
     if len(alive) < 2:
         return alive[0] if alive else EMPTY
@@ -313,19 +323,19 @@ def any_of(*terms: Term) -> Term:
         if isinstance(part, Not) and part.body in parts:
             return ANYTHING
         key = (part.head,) if isinstance(part, Cat) else Words if isinstance(part, Words) else part
-        alike.setdefault(key, []).append(part)
-    merged = [group[0] if len(group) == 1 else _merge(group) for group in alike.values()]
+        alike.setdefault(key if depth < MAX_DEPTH else part, []).append(part)
+    merged = [group[0] if len(group) == 1 else _merge(group, depth) for group in alike.values()]
     return Or(*merged) if len(merged) > 1 else merged[0]
 
 
-def _merge(group: list[Any]) -> Term:
+def _merge(group: list[Any], depth: int) -> Term:
     if isinstance(group[0], Words):
         return words(word for part in group for word in part.options)
     shared = []
     while all(isinstance(part, Cat) and part.head is group[0].head for part in group):
         shared.append(group[0].head)
         group = [part.tail for part in group]
-    return cat(*shared, any_of(*group))
+    return cat(*shared, any_of(*group, depth=depth + 1))
 
 
 def all_of(*terms: Term) -> Term:

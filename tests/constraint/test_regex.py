@@ -51,6 +51,12 @@ def test_syntax_agrees_with_re(source):
         assert regex.matches(text) == bool(re.fullmatch(source, text, re.ASCII)), text
 
 
+@pytest.mark.parametrize("part", ["a?", "(a|b?)", r"a*\s?"])
+def test_a_long_run_of_optional_parts_is_no_deep_recursion(part):
+    regex = Regex(part * 128 + "c")
+    assert regex.matches("aaac") and not regex.matches("aaa")
+
+
 def test_unicode_categories():
     assert Regex(r"\p{Lu}\p{L}+\P{L}").matches("Ésa山1")
     assert not Regex(r"[\p{N}]").matches("a")
@@ -76,6 +82,7 @@ def test_unicode_categories():
         ("((a$){9}){9}", "long repeat", 10),
         ("(a$)*", "long repeat", 5),
         ("(" * 60 + ")" * 60, "nest", 51),
+        ("a|" + "(b?c*)" * 129, "optional parts", 3),
     ],
 )
 def test_refusals_name_the_column(source, cause, column):

@@ -1,12 +1,14 @@
+import copy
 import functools
 import json
+import pickle
 import random
 from pathlib import Path
 
 import oracle
 import pytest
 
-from minigen import ConstraintError, JsonSchema, Regex
+from minigen import Choice, ConstraintError, JsonSchema, Regex
 from minigen.constraint.schema.formats import FORMATS
 from tests import generators
 
@@ -38,6 +40,28 @@ def test_random_schemas_are_sound_and_have_no_dead_ends(seed, vocabulary):
             assert constraint.matches(text) and problem(text) is None, (schema, text)
         for text in (json.dumps(generators.value(rng), ensure_ascii=rng.random() < 0.5) for _ in range(30)):
             assert not constraint.matches(text) or problem(text) is None, (schema, text)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_means_the_same(duplicate):
+    schema = JsonSchema({"properties": {"a": STRING}, "type": "object"}, extra_keys=True, whitespace="compact")
+    texts = ['{"a":""}', '{"a":5}', '{"b":5}', "{ }", "a", "aa"]
+    for constraint in (schema, Regex("a+"), Choice(["aa"])):
+        assert list(map(duplicate(constraint).matches, texts)) == list(map(constraint.matches, texts))
+
+
+def test_a_state_copies_to_itself_and_refuses_to_be_pickled(vocabulary):
+    guide = JsonSchema(STRING).compile(vocabulary)
+    assert copy.deepcopy([guide, guide.start]) == [guide, guide.start]
+    with pytest.raises(TypeError, match="pickled"):
+        pickle.dumps(guide.start)
+
+
+@pytest.mark.parametrize("harmless", [{"anyOf": [{"not": {}}, STRING]}, {"uniqueItems": True}])
+def test_the_blame_for_an_impossible_schema_falls_on_its_cause(harmless):
+    properties = {"a": INTEGER | {"minimum": 5, "maximum": 2}, "b": harmless}
+    with pytest.raises(ConstraintError, match="maximum at #/properties/a$"):
+        JsonSchema({"type": "object", "properties": properties, "required": ["a"]})
 
 
 @pytest.mark.parametrize("seed", range(20))
