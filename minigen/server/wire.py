@@ -21,6 +21,7 @@ PASSED_ON += ["repetition_penalty", "presence_penalty", "frequency_penalty"]
 WITHOUT_EFFECT = ["model", "user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"]
 WITHOUT_EFFECT += ["prompt_cache_key", "prompt_cache_retention"]
 NEUTRAL = {"n": 1, "best_of": 1, "modalities": ["text"], "echo": False}
+LABELS = ["name", "description", "strict"]  # what may stand beside a schema
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -121,6 +122,14 @@ def _expect(value: Any, kind: type, field: str) -> Any:
     return value
 
 
+def _expect_only(value: Any, names: list[str], field: str) -> Json:
+    """An object with no other members. A schema in the wrong place would otherwise go unenforced."""
+    for name, member in _expect(value, dict, field).items():
+        if name not in names and member is not None:
+            raise BadField(f"{field}.{name}", f"is not supported; here {field} takes {', '.join(names)}")
+    return value
+
+
 def _messages(messages: Any, template_knows_tools: bool) -> list[Json]:
     converted = []
     for index, message in enumerate(_expect(messages, list, "messages")):
@@ -165,7 +174,8 @@ def _tools(fields: Json) -> list[Json]:
     for tool in tools:
         if _expect(tool, dict, "tools").get("type") != "function":
             raise BadField("tools", "may hold only tools of type function")
-        _expect(_expect(tool.get("function"), dict, "tools.function").get("name"), str, "tools.function.name")
+        function = _expect_only(tool.get("function"), [*LABELS, "parameters"], "tools.function")
+        _expect(function.get("name"), str, "tools.function.name")
     if isinstance(choice, dict) and choice.get("type") == "function":
         name = _expect(choice.get("function"), dict, "tool_choice.function").get("name")
         tools = [tool for tool in tools if tool["function"]["name"] == name][:1]
@@ -196,25 +206,29 @@ def _constraint(fields: Json, tools: list[Json]) -> Constraint | None:
     asked["response_format"] = "json", _response_schema(fields.pop("response_format", {"type": "text"}))
     asked["tools"] = "json", _call_schema([tool["function"] for tool in tools]) if tools else None
     given = {field: entry for field, entry in asked.items() if entry[1] is not None}
+    if unknown := [field for field, (kind, _) in given.items() if kind not in ("json", "regex", "choice")]:
+        raise BadField(unknown[0], "is not supported")
     if len(given) > 1:
         raise BadField(" and ".join(given), "cannot be combined")
     for field, (kind, value) in given.items():
-        if kind not in ("json", "regex", "choice"):
-            raise BadField(field, "is not supported")
         try:
             return from_json(kind, json.dumps(value))
         except MinigenError as error:
-            raise BadField(field, f"cannot be enforced: {error}") from None
+            problem = str(error)
+            for index, tool in enumerate(tools if len(tools) > 1 else ()):  # the caller never saw `_call_schema`
+                problem = problem.replace(f"#/anyOf/{index}/properties/arguments", f"{tool['function']['name']}#")
+            raise BadField(field, f"cannot be enforced: {problem}") from None
     return None
 
 
 def _response_schema(response_format: Any) -> Any:
     kind = _expect(response_format, dict, "response_format").get("type")
-    if kind == "json_schema":
-        schema = _expect(response_format.get("json_schema"), dict, "response_format.json_schema").get("schema")
-        return {"type": "object"} if schema is None else schema
-    if kind not in ("text", "json_object"):
+    if kind not in ("text", "json_object", "json_schema"):
         raise BadField("response_format.type", "must be text, json_object or json_schema")
+    _expect_only(response_format, ["type", "json_schema"] if kind == "json_schema" else ["type"], "response_format")
+    if kind == "json_schema":
+        wrapper = _expect_only(response_format.get("json_schema"), [*LABELS, "schema"], "response_format.json_schema")
+        return {"type": "object"} if wrapper.get("schema") is None else wrapper["schema"]
     return None if kind == "text" else {"type": "object"}
 
 

@@ -185,6 +185,12 @@ TOOL = {"type": "function", "function": {"name": "f"}}
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
             "response_format.*#/type",
         ),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"required": []}}}, "json_schema.required"),
+        (
+            {"tools": [TOOL, TOOL | {"function": {"name": "g", "parameters": {"type": 1}}}], "tool_choice": "required"},
+            "at g#/type",
+        ),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
         ({"messages": []}, "messages"),
