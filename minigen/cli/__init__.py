@@ -40,7 +40,10 @@ def size(text: str) -> int:
     """Bytes, with an optional K, M or G."""
     number = text.upper().removesuffix("B").removesuffix("I")
     unit = SIZE_UNITS.get(number[-1:], 1)
-    return int(min(float(number[:-1] if unit > 1 else number) * unit, 2**62))
+    amount = float(number[:-1] if unit > 1 else number) * unit
+    if not amount >= 0:
+        raise ValueError  # argparse words the message
+    return int(min(amount, 2**62))
 
 
 def _parser() -> Parser:

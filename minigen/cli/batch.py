@@ -8,10 +8,12 @@ import contextlib
 import hashlib
 import json
 import os
+import queue
 import sys
+import threading
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from minigen import files
@@ -22,6 +24,7 @@ from minigen.engine.request import Request, Result
 from minigen.errors import MinigenError, RequestError
 
 CONSTRAINTS = ("schema", "regex", "choice")
+READ_AHEAD = 16
 
 
 class Entry(NamedTuple):
@@ -67,33 +70,62 @@ def run(arguments: Namespace) -> int:
     options.advise_on_blas()
     running: dict[Job, Entry] = {}
 
-    def step_until(at_most: int) -> None:
-        while len(running) > at_most:
-            engine.step()
-            for job in list(running):
-                if job.result:
-                    report.write(running.pop(job), job.result)
+    def step() -> None:
+        engine.step()
+        for job in list(running):
+            if job.result:
+                report.write(running.pop(job), job.result)
 
-    with (
-        open(arguments.output, "a", encoding="utf-8")
-        if arguments.output
-        else contextlib.nullcontext(sys.stdout) as output
-    ):
+    def step_while_input_lags() -> bool:
+        """A pipe's writer may be waiting for the results so far."""
+        if busy := bool(running) and not can_reread:
+            step()
+        return busy
+
+    with _open_output(arguments.output) as output:
         report = Report(output, total)
-        for entry in _entries(arguments.input):
-            if failures := earlier.get((json.dumps(entry.id), entry.request_hash)) or earlier.get(
-                (json.dumps(entry.id), None)
-            ):
+        for entry in _read_ahead(_entries(arguments.input), step_while_input_lags):
+            identity = json.dumps(entry.id)
+            if failures := earlier.get((identity, entry.request_hash)) or earlier.get((identity, None)):
                 report.count(failures.pop())
                 continue
             try:
                 running[engine.submit(_request(entry, defaults, arguments))] = entry
             except MinigenError as error:
                 report.write(entry, Result("", None, [], "error", f"line {entry.line}: {error}"))
-            step_until(arguments.max_batch)
-        step_until(0)
+            while len(running) > arguments.max_batch:
+                step()
+        while running:
+            step()
     report.draw(end="\n")
     return 1 if report.failed else 0
+
+
+def _open_output(name: str | None) -> contextlib.AbstractContextManager[TextIO]:
+    return open(name, "a", encoding="utf-8") if name else contextlib.nullcontext(sys.stdout)
+
+
+def _read_ahead(entries: Iterator[Entry], meanwhile: Callable[[], bool]) -> Iterator[Entry]:
+    """The same entries, read on a thread. While none is ready, `meanwhile` runs until it returns False."""
+    ready: queue.Queue[Entry | Exception | None] = queue.Queue(READ_AHEAD)
+
+    def read() -> None:
+        try:
+            for entry in entries:
+                ready.put(entry)
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        while ready.empty() and meanwhile():
+            pass
+        if isinstance(item := ready.get(), Exception):
+            raise item
+        if item is None:
+            return
+        yield item
 
 
 def _entries(name: str) -> Iterator[Entry]:

@@ -57,9 +57,11 @@ def _prompt(arguments: Namespace) -> str:
     text = arguments.text if arguments.prompt is None else arguments.prompt
     if text not in (None, "-"):
         return text
-    if text is None and arguments.prompt_file is None and sys.stdin.isatty():
-        raise RequestError("give a prompt as an argument, with --prompt-file, or on standard input")
-    text = files.read_text(arguments.prompt_file or "-")
+    omitted = text is None and arguments.prompt_file is None
+    text = "" if omitted and sys.stdin.isatty() else files.read_text(arguments.prompt_file or "-")
+    if omitted and not text:
+        place = "before --choice, which takes all that follows" if arguments.choice else "as an argument"
+        raise RequestError(f"the prompt is empty: give it {place}, with --prompt-file, or on standard input")
     return text.rstrip("\n") if arguments.raw else text.strip()  # editors add blank lines that nobody means
 
 

@@ -53,6 +53,8 @@ def with_system(prompt: Any, system: str | None) -> Any:
     if system is None or not prompt or not isinstance(prompt, str | list):
         return prompt
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(messages[0], dict) or messages[0].get("role") == "system":
+    if not isinstance(messages[0], dict):
+        raise minigen.RequestError("a system message needs a prompt of text or messages")
+    if messages[0].get("role") == "system":
         return prompt
     return [{"role": "system", "content": system}, *messages]

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import select
 import subprocess
 import sys
 
@@ -43,6 +44,17 @@ def test_the_answer_is_utf_8_in_any_locale(folder):
     arguments = [sys.executable, "-m", "minigen", "generate", "hi", "--model", folder, "--regex", r"\xe9"]
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     assert subprocess.run(arguments, env=ascii_only, capture_output=True, check=True).stdout == "é\n".encode()
+
+
+def test_batch_answers_a_pipe_that_stays_open(folder):
+    arguments = [sys.executable, "-m", "minigen", "batch", "-", "--model", folder]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        for number in (1, 2):
+            process.stdin.write(b'{"prompt": "a", "max_tokens": 2}\n')
+            assert select.select([process.stdout], [], [], 120)[0], "no result while the input was open"
+            assert json.loads(process.stdout.readline())["id"] == number
+        process.communicate()
+    assert process.returncode == 0
 
 
 def test_standard_input(folder):
