@@ -33,8 +33,10 @@ def load(
     kv_cache_bytes: int | None = None,
 ) -> "Engine":
     """Load a model from a Hub id or a folder. docs/python.md describes each option."""
-    if dtype not in (None, *DTYPES):
-        raise ModelError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    if dtype is not None and not (isinstance(dtype, str) and dtype in DTYPES):
+        raise ModelError(f"dtype must be one of the strings {', '.join(DTYPES)}, not {dtype!r}")
+    if not isinstance(drafting, bool):
+        raise RequestError(f"drafting must be true or false, not {drafting!r:.40}")
     check_number("max_batch", max_batch, int, 1, 2**63)
     check_number("prefix_cache_bytes", prefix_cache_bytes or 0, float, 0, 2**63)
     check_number("kv_cache_bytes", 1 if kv_cache_bytes is None else kv_cache_bytes, float, 1, 2**63)
@@ -102,6 +104,8 @@ class Engine:
 
     def cancel(self, job: Job) -> None:
         """End a request now. Its result keeps the text so far."""
+        if not isinstance(job, Job) or job.answer.vocabulary is not self.vocabulary:
+            raise RequestError("cancel needs a job that this engine's submit returned")
         job.cancelled = True
         self._take_turns(self._batch.retire, until=lambda: job.result is not None)
 

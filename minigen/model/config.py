@@ -60,13 +60,16 @@ def read_config(path: Path) -> Config:
     kind = raw.get("model_type")
     if kind not in MODEL_TYPES:
         raise ModelError(f"{path}: model_type {kind!r} is not supported; minigen runs {', '.join(MODEL_TYPES)}")
-    if not all(str(name).endswith("ForCausalLM") for name in raw.get("architectures", ())):
-        raise ModelError(f"{path}: architectures {raw['architectures']} is not a model that generates text")
+    names = raw.get("architectures", [])
+    if not isinstance(names, list) or not all(str(name).endswith("ForCausalLM") for name in names):
+        raise ModelError(f"{path}: architectures {names} is not a model that generates text")
     for key, neutral in NEUTRAL.items():
         if raw.get(key, neutral) != neutral:
             raise ModelError(f"{path}: {key} = {raw[key]!r} is not supported")
     if "quantization_config" in raw and "quantization" not in raw:
         raise ModelError(f"{path}: quantization_config (AWQ, GPTQ and so on) is not supported; use an MLX conversion")
+    if not isinstance(raw.get("quantization", {}), dict):
+        raise ModelError(f"{path}: quantization must be an object")
     heads = size("num_attention_heads")
     if heads % size("num_key_value_heads", heads):
         raise ModelError(f"{path}: num_attention_heads must be a multiple of num_key_value_heads")

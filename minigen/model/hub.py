@@ -21,6 +21,8 @@ WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 def locate(model: str | os.PathLike[str], revision: str | None, files: list[str]) -> Path:
     """The folder that holds these files of a model."""
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(f"model must be a folder or a Hub id, not {model!r:.40}")
     folder, name = Path(model).expanduser(), os.fspath(model)
     if folder.is_dir():
         return folder

@@ -102,8 +102,11 @@ class Checkpoint:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    index = read_model_json(folder / "model.safetensors.index.json", required=False)
-    listed = sorted({folder / Path(name).name for name in index.get("weight_map", {}).values()})
+    index = folder / "model.safetensors.index.json"
+    homes = read_model_json(index, required=False).get("weight_map", {})
+    if not isinstance(homes, dict):
+        raise ModelError(f"{index}: weight_map must be an object")
+    listed = sorted({folder / Path(str(name)).name for name in homes.values()})
     single = folder / "model.safetensors"
     if single.exists() and not (listed and all(path.exists() for path in listed)):
         return [single]  # conversions sometimes carry the original's index along

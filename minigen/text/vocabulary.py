@@ -27,8 +27,8 @@ class Vocabulary:
         return len(self.tokens)
 
     @classmethod
-    def from_file(cls, tokenizer_json: str | os.PathLike[str], *, eos_ids: Iterable[int]) -> "Vocabulary":
-        path, eos_ids = Path(tokenizer_json), frozenset(eos_ids)
+    def from_file(cls, tokenizer_json: str | os.PathLike[str], *, eos_ids: int | Iterable[int]) -> "Vocabulary":
+        path, eos_ids = Path(tokenizer_json), frozenset(eos_ids if isinstance(eos_ids, Iterable) else [eos_ids])
         try:
             by_id, strips_space = _read_tokens(read_model_json(path))
         except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -292,3 +292,10 @@ def test_generate_batch_finishes_the_rest(engine):
     assert [result.finish_reason for result in results] == ["length", "error", "stop"]
     with pytest.raises(dataclasses.FrozenInstanceError):
         Request("a").max_tokens = 1
+
+
+def test_a_job_is_cancelled_only_by_its_own_engine(engine, folder):
+    job = engine.submit(minigen.Request("hi", max_tokens=2))
+    with pytest.raises(minigen.RequestError, match="this engine"):
+        minigen.load(folder).cancel(job)
+    assert not job.cancelled
