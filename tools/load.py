@@ -4,6 +4,7 @@
 
 Requests are plain or constrained, streamed or not, with bad ones and disconnects among them. It fails on a 5xx, a
 hang, an invalid answer, an answer that differs from the same request run alone, or memory that keeps growing.
+The server's caches are made small, so that they fill during the warm-up and any later growth is a leak.
 """
 
 import argparse
@@ -26,6 +27,12 @@ import oracle
 import tiny
 
 TIMEOUT = 120
+SERVER = """
+from minigen import cli
+from minigen.constraint import cache
+cache.LIMIT_BYTES = 4 << 20
+raise SystemExit(cli.main())
+"""
 SCHEMAS = [
     {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "required": ["name"]},
     {"type": "array", "items": {"type": "string", "maxLength": 5}, "uniqueItems": True, "minItems": 2},
@@ -89,7 +96,7 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         engine = minigen.load(tiny.write_model(folder), drafting=False, prefix_cache_bytes=0)
-        command = [sys.executable, "-m", "minigen", "serve", "--model", folder, "--port", "0"]
+        command = [sys.executable, "-c", SERVER, "serve", "--model", folder, "--port", "0"]
         with subprocess.Popen([*command, "--prefix-cache-bytes", "8M"], stderr=log) as server:
             try:
                 replies, megabytes = drive(server, log, arguments)
@@ -97,7 +104,7 @@ def main():
                 server.terminate()
     counts = Counter(verdict(engine, number, *reply) for number, reply in enumerate(replies))
     print(dict(counts), f"\nresident MB after each tenth: {megabytes}\nserver exit status: {server.returncode}")
-    grew = max(megabytes[5:]) > 1.15 * max(megabytes[:5])
+    grew = max(megabytes[5:]) > 1.1 * max(megabytes[:5])
     sys.exit(grew or server.returncode != 0 or any(name.startswith("FAILED") for name in counts))
 
 
