@@ -5,6 +5,8 @@ import functools
 import os
 import sys
 
+LIBRARY = "libopenblas.so.0"
+
 
 @functools.cache
 def preload_openblas() -> str | None:
@@ -13,7 +15,18 @@ def preload_openblas() -> str | None:
         return None
     mlx_came_first = "mlx.core" in sys.modules
     try:
-        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(LIBRARY, ctypes.RTLD_GLOBAL)
     except OSError:
         return "OpenBLAS was not found; with it the CPU is many times faster (apt install libopenblas0)"
     return "MLX was imported before minigen, so it may not use OpenBLAS" if mlx_came_first else None
+
+
+@functools.cache
+def has_avx2_kernels() -> bool:
+    """Whether the OpenBLAS in use picked its AVX2 kernels, which favour other shapes than its AVX-512 ones do."""
+    try:
+        name = ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD).openblas_get_corename
+    except (OSError, AttributeError):
+        return False
+    name.restype = ctypes.c_char_p
+    return name() in (b"Haswell", b"Zen")

@@ -8,6 +8,8 @@ import os
 
 import mlx.core as mx
 
+from minigen import blas
+
 BUFFER_CACHE_BYTES = 1 << 30
 BLAS_TILE = 16
 
@@ -33,16 +35,16 @@ def dequantizes(rows: int) -> bool:
 
 def arranged(weight: mx.array) -> mx.array:
     """The same matrix, laid out in memory the way that it multiplies fastest."""
-    if on_cpu():
+    if blas.has_avx2_kernels() and on_cpu():
         weight = mx.contiguous(weight.T).T
         mx.eval(weight)  # frees the original
     return weight
 
 
 def matmul(x: mx.array, matrix: mx.array) -> mx.array:
-    """BLAS takes longer over part of a tile of rows than over a whole one."""
+    """The AVX2 kernels take longer over part of a tile of rows than over a whole one."""
     rows = x.shape[0]
-    if BLAS_TILE // 4 < rows < BLAS_TILE and on_cpu():
+    if BLAS_TILE // 4 < rows < BLAS_TILE and blas.has_avx2_kernels() and on_cpu():
         return (mx.pad(x, [(0, BLAS_TILE - rows), (0, 0)]) @ matrix)[:rows]
     return x @ matrix
 
