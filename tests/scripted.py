@@ -19,7 +19,9 @@ class ScriptedModel:
         for row in rows:
             # The model sees its context only through the cache, so a wrong rewind shows in the answer.
             new = mx.array(row.tokens, mx.float32).reshape(1, 1, -1, 1)
-            context = [int(token) for token in row.cache.write(0, row.start, new, new)[0].flatten().tolist()]
+            context = [
+                int(token) for token in row.cache.write(0, row.start, mx.concatenate([new, new]))[0].flatten().tolist()
+            ]
             logits += [self.scores(context[: len(context) - back]) for back in reversed(range(row.sampled))]
         return mx.array(logits)
 

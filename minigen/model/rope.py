@@ -19,7 +19,7 @@ SETTINGS = {
 
 class Rope:
     def __init__(self, config: Config) -> None:
-        settings, self.dims, self.interleaved = dict(config.rope), config.head_dim, config.rope_interleaved
+        settings, dims = dict(config.rope), config.head_dim
         kind = settings["rope_type"]
         if not isinstance(kind, str) or kind not in SETTINGS:
             raise ModelError(f"config.json: rope scaling of type {kind!r} is not supported")
@@ -28,20 +28,26 @@ class Rope:
         if unknown := settings.keys() - COMMON_SETTINGS - SETTINGS[kind]:
             raise ModelError(f"config.json: the rope setting {min(unknown)} is not supported")
         try:
-            periods = [settings["rope_theta"] ** (index / self.dims) for index in range(0, self.dims, 2)]
+            periods = [settings["rope_theta"] ** (index / dims) for index in range(0, dims, 2)]
             # A pair keeps its speed (share 0), is slowed by the whole factor (share 1), or lies between.
             factor = 1 if kind == "default" else settings["factor"]
             shares = _slowed_shares(settings, periods)
-            self.periods = mx.array([period / (1 - share + share / factor) for period, share in zip(periods, shares)])
+            periods = [period / (1 - share + share / factor) for period, share in zip(periods, shares)]
             self.magnitude = _yarn_magnitude(settings) if kind == "yarn" else 1.0  # scales queries and keys
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"config.json: a setting of {kind} rope is missing or wrong: {error}") from error
 
-    def __call__(self, x: mx.array, positions: mx.array) -> mx.array:
-        """Turn x, [tokens, heads, 1, head_dim], by each token's own position."""
-        return mx.fast.rope(
-            x, self.dims, traditional=self.interleaved, base=None, scale=1.0, offset=positions, freqs=self.periods
-        )
+        # A pair is two neighbouring dimensions, or one from each half.
+        pair_of = mx.arange(dims) // 2 if config.rope_interleaved else mx.arange(dims) % (dims // 2)
+        self._speeds = mx.reciprocal(mx.array(periods))[pair_of]  # radians a position: [head_dim]
+        paired = pair_of[:, None] == pair_of
+        self._quarter_turn = mx.sign(mx.arange(dims) - mx.arange(dims)[:, None]) * paired  # (a, b) to (-b, a)
+        mx.eval(self._speeds, self._quarter_turn)  # a lazy array could not be used from another thread
+
+    def rotations(self, positions: mx.array, dtype: mx.Dtype) -> mx.array:
+        """For each position, the matrix that turns all pairs: [positions, head_dim, head_dim]. Layers share it."""
+        angles = positions[:, None, None] * self._speeds
+        return (mx.cos(angles) * mx.eye(self._speeds.size) + mx.sin(angles) * self._quarter_turn).astype(dtype)
 
 
 def _slowed_shares(settings: dict[str, Any], periods: list[float]) -> list[float]:
