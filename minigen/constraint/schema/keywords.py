@@ -19,6 +19,7 @@ from minigen.constraint.terms import ANYTHING, EMPTY, Term, Words, all_of, any_o
 from minigen.errors import ConstraintError
 
 MAX_SUBSCHEMAS = 50_000
+MAX_JSON_DEPTH = 900  # a little below what the JSON parser of any supported Python can read
 MAX_LOGIC_DEPTH = 64  # of $ref, allOf and the like on one value; arrays and objects may nest without limit
 MAX_ONE_OF = 500
 
@@ -58,6 +59,8 @@ class Reader:
         if place.pointer not in self.subschemas:
             if len(self.subschemas) == MAX_SUBSCHEMAS:
                 raise place.error(f"the schema has more than {MAX_SUBSCHEMAS} subschemas")
+            if place.pointer.count("/") > MAX_JSON_DEPTH:
+                raise ConstraintError(f"the schema nests too deeply; the limit is {MAX_JSON_DEPTH} levels")
             self.subschemas[place.pointer] = place, Subschema(object())
             self._waiting.append(place)
         return self.subschemas[place.pointer][1]
