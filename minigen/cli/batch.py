@@ -1,7 +1,7 @@
 """`minigen batch`: a JSON Lines file through the continuous batch, one result a line as each finishes.
 
-The input is read only as rows come free. Each result carries a hash of its request, so a second run on the same
-output file does what is missing or was edited, and nothing else.
+The input is read a few lines ahead of the free rows. Each result carries a hash of its request, so a second run on
+the same output file does what is missing or was edited, and nothing else.
 """
 
 import contextlib

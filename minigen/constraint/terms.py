@@ -318,6 +318,7 @@ def any_of(*terms: Term, depth: int = 0) -> Term:
     if ANYTHING in parts:
         return ANYTHING
     # Options that start alike share their start, or an ambiguous schema would double them at every level.
+    # `depth` counts how far that sharing has recursed: "a?a?a?..." would take it one level deeper for each part.
     alike: dict[object, list[Any]] = {}
     for part in parts:
         if isinstance(part, Not) and part.body in parts:
