@@ -7,11 +7,11 @@ from minigen import blas as _blas
 from minigen.errors import ConstraintError, MinigenError, ModelError, RequestError
 
 if TYPE_CHECKING:
-    from minigen.constraint.guide import Guide
+    from minigen.automata.guide import Guide
     from minigen.constraint.kinds import Choice, JsonSchema, Regex
+    from minigen.core.vocabulary import Vocabulary
     from minigen.engine.engine import Engine, load
     from minigen.engine.request import Request, Result
-    from minigen.text.vocabulary import Vocabulary
 
 __all__ = [
     "Choice",
@@ -31,11 +31,11 @@ __all__ = [
 
 # Each name is imported on first use, so that `import minigen` and `minigen --help` load no model code.
 _HOMES = {
-    "Guide": "constraint.guide",
+    "Guide": "automata.guide",
     **dict.fromkeys(["Choice", "JsonSchema", "Regex"], "constraint.kinds"),
     **dict.fromkeys(["Engine", "load"], "engine.engine"),
     **dict.fromkeys(["Request", "Result"], "engine.request"),
-    "Vocabulary": "text.vocabulary",
+    "Vocabulary": "core.vocabulary",
 }
 
 _blas.preload_openblas()

@@ -29,7 +29,7 @@ import tiny
 TIMEOUT = 120
 SERVER = """
 from minigen import cli
-from minigen.constraint import cache
+from minigen.automata import cache
 cache.LIMIT_BYTES = 4 << 20
 raise SystemExit(cli.main())
 """

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
+from minigen.automata import charset
+from minigen.automata.charset import Charset
+from minigen.automata.endings import ANY_BYTES
+from minigen.automata.spelling import Spelled, Style, spelled
+from minigen.automata.terms import EPSILON, Cat, Term, cat, edges
 from minigen.cli import options
-from minigen.constraint import charset
-from minigen.constraint.charset import Charset
-from minigen.constraint.endings import ANY_BYTES
-from minigen.constraint.spelling import Spelled, Style, spelled
-from minigen.constraint.terms import EPSILON, Cat, Term, cat, edges
 from minigen.errors import MinigenError
 
 MAX_RANGES = 8  # in one label

@@ -1,5 +1,1 @@
-"""From a pattern or a schema to token masks. Nothing here knows about models.
-
-Reading order: cache, charset, terms, assertions, pattern, spelling, distinct, endings, tokensets, walks, masks,
-guide, schema/, kinds.
-"""
+"""The constraints that users write. Stored pickles name `minigen.constraint.kinds`, so it keeps that path."""

@@ -7,28 +7,16 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from minigen.constraint.endings import ANY_BYTES, MAX_ENDING_BYTES
-from minigen.constraint.guide import Guide
-from minigen.constraint.pattern import parse_python
-from minigen.constraint.schema.classes import schema_of
-from minigen.constraint.schema.grammar import FLEXIBLE_SPACE, Options, Value
-from minigen.constraint.schema.keywords import KEYWORDS, Reader
-from minigen.constraint.spelling import Spelled, Style, spelled
-from minigen.constraint.terms import (
-    ANYTHING,
-    EMPTY,
-    EPSILON,
-    Term,
-    all_of,
-    any_of,
-    cat,
-    derive,
-    follow,
-    literals,
-    negate,
-)
+from minigen.automata.endings import ANY_BYTES, MAX_ENDING_BYTES
+from minigen.automata.guide import Guide
+from minigen.automata.pattern import parse_python
+from minigen.automata.spelling import Spelled, Style, spelled
+from minigen.automata.terms import ANYTHING, EMPTY, EPSILON, Term, all_of, any_of, cat, derive, follow, literals, negate
+from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
-from minigen.text.vocabulary import Vocabulary
+from minigen.schema.classes import schema_of
+from minigen.schema.grammar import FLEXIBLE_SPACE, Options, Value
+from minigen.schema.keywords import KEYWORDS, Reader
 
 MAX_SCHEMA_BYTES = 8 << 20
 SPACE = literals(" ")

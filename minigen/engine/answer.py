@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from minigen.automata.masks import masker_for
+from minigen.automata.terms import EMPTY, EPSILON, follow
 from minigen.constraint.kinds import JsonSchema
-from minigen.constraint.masks import masker_for
-from minigen.constraint.terms import EMPTY, EPSILON, follow
+from minigen.core.vocabulary import Vocabulary
 from minigen.engine import loops
 from minigen.engine.budget import Budget
 from minigen.engine.cursor import Cursor
@@ -21,7 +22,6 @@ from minigen.engine.sampler import Draw, Pick
 from minigen.engine.trail import Point
 from minigen.errors import ModelError, RequestError
 from minigen.text.output import Output
-from minigen.text.vocabulary import Vocabulary
 
 SLACK = 8  # with fewer tokens than this to spare, a choice would often be turned down and cost a second pass
 

@@ -6,8 +6,8 @@ ending does not, so an answer can always be completed. Far from the limit, the c
 
 import functools
 
-from minigen.constraint.endings import Ending
-from minigen.constraint.masks import Masker
+from minigen.automata.endings import Ending
+from minigen.automata.masks import Masker
 
 
 class Budget:

@@ -8,8 +8,8 @@ guess keeps a hit rate for its request, and a draft stops where the chance of ge
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minigen.constraint.terms import EMPTY, EPSILON, Term, derive
-from minigen.constraint.walks import first_bytes
+from minigen.automata.terms import EMPTY, EPSILON, Term, derive
+from minigen.automata.walks import first_bytes
 from minigen.engine.answer import Answer
 from minigen.engine.trail import Point
 

@@ -3,13 +3,13 @@
 import re
 from typing import NamedTuple
 
-from minigen.constraint.cache import memo
-from minigen.constraint.distinct import Distinct
-from minigen.constraint.endings import Ending
-from minigen.constraint.masks import Masker
-from minigen.constraint.spelling import Spelled
-from minigen.constraint.terms import EMPTY, Cat, Or, Term, Words
-from minigen.constraint.walks import first_bytes
+from minigen.automata.cache import memo
+from minigen.automata.distinct import Distinct
+from minigen.automata.endings import Ending
+from minigen.automata.masks import Masker
+from minigen.automata.spelling import Spelled
+from minigen.automata.terms import EMPTY, Cat, Or, Term, Words
+from minigen.automata.walks import first_bytes
 from minigen.engine.cursor import Cursor
 from minigen.engine.sampler import Report
 

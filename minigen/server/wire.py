@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigen.constraint.kinds import Constraint, from_json
+from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import Logprob, Request, Result
 from minigen.errors import MinigenError, RequestError
-from minigen.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 

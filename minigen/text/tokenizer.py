@@ -7,10 +7,10 @@ from typing import Any
 
 import tokenizers
 
+from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ModelError, RequestError
 from minigen.files import read_model_json
 from minigen.text.chat import ChatTemplate
-from minigen.text.vocabulary import Vocabulary
 
 
 class Tokenizer:

@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from minigen import ConstraintError, JsonSchema, Regex, Vocabulary
-from minigen.constraint import cache, terms
-from minigen.constraint.endings import ANY_BYTES
+from minigen.automata import cache, terms
+from minigen.automata.endings import ANY_BYTES
 from tests import generators
 
 UNIQUE = {"type": "array", "uniqueItems": True}

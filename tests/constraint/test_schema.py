@@ -9,7 +9,7 @@ import oracle
 import pytest
 
 from minigen import Choice, ConstraintError, JsonSchema, Regex
-from minigen.constraint.schema.formats import FORMATS
+from minigen.schema.formats import FORMATS
 from tests import generators
 
 REPORTED = [json.loads(line) for line in (Path(__file__).parent / "reported_cases.jsonl").read_bytes().splitlines()]

@@ -9,16 +9,12 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from minigen.constraint import charset
-from minigen.constraint.cache import memo
-from minigen.constraint.distinct import distinct
-from minigen.constraint.pattern import parse_python
-from minigen.constraint.schema.layout import Layout, key_classes, layouts, required_keys, tests_in
-from minigen.constraint.schema.logic import UNIQUE, at_least, facts, outcomes, rewrite, view, without_doubts
-from minigen.constraint.schema.numbers import all_spellings, canonical, number_term
-from minigen.constraint.schema.strings import string_term
-from minigen.constraint.spelling import QUOTE, Style, json_bytes, spelled
-from minigen.constraint.terms import (
+from minigen.automata import charset
+from minigen.automata.cache import memo
+from minigen.automata.distinct import distinct
+from minigen.automata.pattern import parse_python
+from minigen.automata.spelling import QUOTE, Style, json_bytes, spelled
+from minigen.automata.terms import (
     ANYTHING,
     EMPTY,
     EPSILON,
@@ -36,6 +32,10 @@ from minigen.constraint.terms import (
     parts_of,
     repeat,
 )
+from minigen.schema.layout import Layout, key_classes, layouts, required_keys, tests_in
+from minigen.schema.logic import UNIQUE, at_least, facts, outcomes, rewrite, view, without_doubts
+from minigen.schema.numbers import all_spellings, canonical, number_term
+from minigen.schema.strings import string_term
 
 MAX_UNIQUE_DEPTH = 16  # unique arrays nested deeper than this hold one item at most
 

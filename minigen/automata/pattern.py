@@ -11,11 +11,11 @@ import math
 import re
 import unicodedata
 
-from minigen.constraint import assertions, charset
-from minigen.constraint.assertions import Piece
-from minigen.constraint.cache import memo
-from minigen.constraint.charset import Charset
-from minigen.constraint.terms import EPSILON, Term, all_of, any_of, chars, negate, repeat, sequence
+from minigen.automata import assertions, charset
+from minigen.automata.assertions import Piece
+from minigen.automata.cache import memo
+from minigen.automata.charset import Charset
+from minigen.automata.terms import EPSILON, Term, all_of, any_of, chars, negate, repeat, sequence
 from minigen.errors import ConstraintError
 
 MAX_PATTERN_LENGTH = 100_000

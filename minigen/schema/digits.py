@@ -9,22 +9,10 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 
-from minigen.constraint import charset
-from minigen.constraint.cache import allowance, memo
-from minigen.constraint.charset import Charset
-from minigen.constraint.terms import (
-    ANYTHING,
-    EMPTY,
-    Hinted,
-    Term,
-    all_of,
-    cat,
-    chars,
-    derive,
-    exactly,
-    follow,
-    literals,
-)
+from minigen.automata import charset
+from minigen.automata.cache import allowance, memo
+from minigen.automata.charset import Charset
+from minigen.automata.terms import ANYTHING, EMPTY, Hinted, Term, all_of, cat, chars, derive, exactly, follow, literals
 
 MAX_REMAINDERS = 100  # a factor with more is large
 SYMBOLS = "0123456789.-"

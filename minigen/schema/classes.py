@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from minigen.constraint.schema.formats import LOCAL_DATE_TIME
+from minigen.schema.formats import LOCAL_DATE_TIME
 
 BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 BOUNDS["multiple_of"] = "multipleOf"

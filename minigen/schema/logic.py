@@ -10,8 +10,8 @@ derivative by a member, just as `derive` takes a pattern's by a character.
 
 from collections.abc import Callable
 
-from minigen.constraint.cache import memo
-from minigen.constraint.terms import ANYTHING, EMPTY, And, Combination, Not, Or, Term, all_of, any_of, negate, parts_of
+from minigen.automata.cache import memo
+from minigen.automata.terms import ANYTHING, EMPTY, And, Combination, Not, Or, Term, all_of, any_of, negate, parts_of
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
 MAX_OUTCOMES = 24

@@ -7,9 +7,11 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from minigen.constraint.cache import memo
-from minigen.constraint.endings import ANY_BYTES
-from minigen.constraint.schema.logic import (
+from minigen.automata.cache import memo
+from minigen.automata.endings import ANY_BYTES
+from minigen.automata.spelling import Style
+from minigen.automata.terms import ANYTHING, EMPTY, And, Not, Or, Term, all_of, any_of, follow, negate, parts_of
+from minigen.schema.logic import (
     MAX_OUTCOMES,
     UNKNOWN,
     AtLeast,
@@ -22,9 +24,7 @@ from minigen.constraint.schema.logic import (
     rewrite,
     view,
 )
-from minigen.constraint.schema.strings import Pattern, string_term
-from minigen.constraint.spelling import Style
-from minigen.constraint.terms import ANYTHING, EMPTY, And, Not, Or, Term, all_of, any_of, follow, negate, parts_of
+from minigen.schema.strings import Pattern, string_term
 
 MAX_BRANCHES = 64
 MAX_KEY_CLASSES = 32

@@ -8,20 +8,8 @@ back needs only the kind of the previous character, so "what must follow" is one
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minigen.constraint import charset
-from minigen.constraint.terms import (
-    ANYTHING,
-    EMPTY,
-    EPSILON,
-    Term,
-    all_of,
-    any_of,
-    cat,
-    chars,
-    length,
-    literals,
-    negate,
-)
+from minigen.automata import charset
+from minigen.automata.terms import ANYTHING, EMPTY, EPSILON, Term, all_of, any_of, cat, chars, length, literals, negate
 
 WORD = charset.union(charset.span(48, 57), charset.span(65, 90), charset.span(97, 122), charset.of("_"))
 NEWLINE = charset.of("\n")

@@ -9,7 +9,7 @@ import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from minigen.constraint.cache import memo
+from minigen.automata.cache import memo
 
 Charset = tuple[int, ...]
 

@@ -11,12 +11,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from minigen.constraint import charset
-from minigen.constraint.cache import allowance, memo
-from minigen.constraint.distinct import Distinct, Sequel
-from minigen.constraint.endings import Endings
-from minigen.constraint.spelling import Spelled, Style, spelled
-from minigen.constraint.terms import (
+from minigen.automata import charset
+from minigen.automata.cache import allowance, memo
+from minigen.automata.distinct import Distinct, Sequel
+from minigen.automata.endings import Endings
+from minigen.automata.spelling import Spelled, Style, spelled
+from minigen.automata.terms import (
     EMPTY,
     And,
     Cat,
@@ -35,7 +35,7 @@ from minigen.constraint.terms import (
     parts_of,
     sequence,
 )
-from minigen.constraint.tokensets import Columns, Exits, SortedTokens, Trie
+from minigen.automata.tokensets import Columns, Exits, SortedTokens, Trie
 
 WIDE_NODES = 1500  # a trie walk that passes this many nodes starts again by columns
 WIDE_BYTES = 20  # and a state with this many edges out does not try the trie at all

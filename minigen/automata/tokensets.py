@@ -14,9 +14,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from minigen.constraint import charset
-from minigen.constraint.charset import Charset
-from minigen.constraint.terms import Term, edges
+from minigen.automata import charset
+from minigen.automata.charset import Charset
+from minigen.automata.terms import Term, edges
 
 Span = tuple[int, int, int]  # (start, stop, depth): tokens in sorted order that share their first `depth` bytes
 

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
-from minigen.constraint import charset
-from minigen.constraint.cache import allowance, memo
-from minigen.constraint.charset import Charset
+from minigen.automata import charset
+from minigen.automata.cache import allowance, memo
+from minigen.automata.charset import Charset
 
 Word = tuple[int, ...]
 MAX_DEPTH = 16  # choices nested deeper are flattened, as `derive` recurses through them

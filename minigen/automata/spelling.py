@@ -8,10 +8,10 @@ import enum
 import json
 from collections.abc import Callable, Sequence
 
-from minigen.constraint import charset
-from minigen.constraint.cache import memo
-from minigen.constraint.charset import Charset
-from minigen.constraint.terms import EMPTY, EPSILON, Lazy, Term, any_of, cat, chars, derive, edges, exactly
+from minigen.automata import charset
+from minigen.automata.cache import memo
+from minigen.automata.charset import Charset
+from minigen.automata.terms import EMPTY, EPSILON, Lazy, Term, any_of, cat, chars, derive, edges, exactly
 
 QUOTE = exactly(b'"')
 NEEDS_ESCAPE = charset.union(charset.span(0, 31), charset.of('"\\'))

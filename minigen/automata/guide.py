@@ -5,10 +5,10 @@ from typing import Self
 
 import mlx.core as mx
 
-from minigen.constraint.masks import masker_for
-from minigen.constraint.terms import EMPTY, Term
+from minigen.automata.masks import masker_for
+from minigen.automata.terms import EMPTY, Term
+from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
-from minigen.text.vocabulary import Vocabulary
 
 State = Term
 

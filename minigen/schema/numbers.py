@@ -11,12 +11,9 @@ import sys
 from collections.abc import Iterable
 from decimal import Decimal
 
-from minigen.constraint.cache import memo
-from minigen.constraint.pattern import parse_python
-from minigen.constraint.schema.digits import DIGIT, Multiples, NotBefore, common_multiple, is_large, long_division
-from minigen.constraint.schema.logic import facts, rewrite
-from minigen.constraint.schema.strings import only_listed
-from minigen.constraint.terms import (
+from minigen.automata.cache import memo
+from minigen.automata.pattern import parse_python
+from minigen.automata.terms import (
     ANYTHING,
     EMPTY,
     EPSILON,
@@ -32,6 +29,9 @@ from minigen.constraint.terms import (
     repeat,
     words,
 )
+from minigen.schema.digits import DIGIT, Multiples, NotBefore, common_multiple, is_large, long_division
+from minigen.schema.logic import facts, rewrite
+from minigen.schema.strings import only_listed
 
 MAX_DIGITS = 20  # on each side of the point, unless the schema's own numbers need more
 MAX_DIVISOR_CASES = 32

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minigen.errors import ModelError
-from minigen.files import read_model_json
+from minigen.core.errors import ModelError
 
 # A byte-level tokenizer stores printable bytes as themselves and the other 68, in order, from U+0100 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -30,8 +29,8 @@ class Vocabulary:
     def from_file(cls, tokenizer_json: str | os.PathLike[str], *, eos_ids: int | Iterable[int]) -> "Vocabulary":
         path, eos_ids = Path(tokenizer_json), frozenset(eos_ids if isinstance(eos_ids, Iterable) else [eos_ids])
         try:
-            by_id, strips_space = _read_tokens(read_model_json(path))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            by_id, strips_space = _read_tokens(json.loads(path.read_bytes()))
+        except (OSError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise ModelError(f"{path} is not a tokenizer that minigen can read: {error}") from error
         size = max(by_id, default=-1) + 1
         if not eos_ids or not all(isinstance(token, int) and 0 <= token < size for token in eos_ids):

@@ -7,8 +7,8 @@ follows `taken`, the spellings of the earlier values, and it dies if it ends on 
 from collections.abc import Iterable
 from typing import Protocol
 
-from minigen.constraint.charset import Charset
-from minigen.constraint.terms import EMPTY, EPSILON, Term, any_of, derive, first_sets
+from minigen.automata.charset import Charset
+from minigen.automata.terms import EMPTY, EPSILON, Term, any_of, derive, first_sets
 
 
 class Sequel(Protocol):

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from minigen.constraint.pattern import Lean, parse_ecma
-from minigen.constraint.schema.document import Document, Place
-from minigen.constraint.schema.formats import FORMATS
-from minigen.constraint.schema.logic import TYPES, UNIQUE, UNKNOWN, Declares, Key, Subschema, at_least, every, has
-from minigen.constraint.schema.numbers import INTEGER, Above, MultipleOf, canonical, to_decimal
-from minigen.constraint.schema.strings import Format, MinLength, Pattern, constant
-from minigen.constraint.terms import ANYTHING, EMPTY, Term, Words, all_of, any_of, literals, negate
+from minigen.automata.pattern import Lean, parse_ecma
+from minigen.automata.terms import ANYTHING, EMPTY, Term, Words, all_of, any_of, literals, negate
 from minigen.errors import ConstraintError
+from minigen.schema.document import Document, Place
+from minigen.schema.formats import FORMATS
+from minigen.schema.logic import TYPES, UNIQUE, UNKNOWN, Declares, Key, Subschema, at_least, every, has
+from minigen.schema.numbers import INTEGER, Above, MultipleOf, canonical, to_decimal
+from minigen.schema.strings import Format, MinLength, Pattern, constant
 
 MAX_SUBSCHEMAS = 50_000
 MAX_JSON_DEPTH = 900  # a little below what the JSON parser of any supported Python can read

@@ -5,11 +5,11 @@ Until then every fact is opaque. Terms simplify by what they know of lengths, wh
 
 import functools
 
-from minigen.constraint.cache import memo
-from minigen.constraint.pattern import Lean, parse_ecma, parse_python
-from minigen.constraint.schema.formats import FORMATS
-from minigen.constraint.schema.logic import UNKNOWN, rewrite, signed
-from minigen.constraint.terms import EMPTY, And, Term, Words, follow, length, literals, parts_of, words
+from minigen.automata.cache import memo
+from minigen.automata.pattern import Lean, parse_ecma, parse_python
+from minigen.automata.terms import EMPTY, And, Term, Words, follow, length, literals, parts_of, words
+from minigen.schema.formats import FORMATS
+from minigen.schema.logic import UNKNOWN, rewrite, signed
 
 
 class Pattern(Term):

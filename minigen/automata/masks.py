@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 
 import mlx.core as mx
 
-from minigen.constraint.cache import memo
-from minigen.constraint.endings import ANY_BYTES, Endings
-from minigen.constraint.terms import EMPTY, EPSILON, Term, follow
-from minigen.constraint.tokensets import as_mask
-from minigen.constraint.walks import NOTHING, Block, Walker
-from minigen.text.vocabulary import Vocabulary
+from minigen.automata.cache import memo
+from minigen.automata.endings import ANY_BYTES, Endings
+from minigen.automata.terms import EMPTY, EPSILON, Term, follow
+from minigen.automata.tokensets import as_mask
+from minigen.automata.walks import NOTHING, Block, Walker
+from minigen.core.vocabulary import Vocabulary
 
 CACHED_MASKS = 256
 

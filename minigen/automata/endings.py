@@ -9,12 +9,12 @@ import heapq
 import itertools
 from collections.abc import Generator
 
-from minigen.constraint import charset
-from minigen.constraint.cache import ENTRY_BYTES, allowance, memo
-from minigen.constraint.charset import Charset
-from minigen.constraint.distinct import Distinct
-from minigen.constraint.spelling import Spelled, Style, closer, spell
-from minigen.constraint.terms import (
+from minigen.automata import charset
+from minigen.automata.cache import ENTRY_BYTES, allowance, memo
+from minigen.automata.charset import Charset
+from minigen.automata.distinct import Distinct
+from minigen.automata.spelling import Spelled, Style, closer, spell
+from minigen.automata.terms import (
     ANYTHING,
     EMPTY,
     And,

@@ -1,0 +1,1 @@
+"""A whole small engine, which imports nothing else of minigen."""
