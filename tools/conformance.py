@@ -25,7 +25,7 @@ import oracle
 import tiny
 import tokenizers
 
-from minigen.model import hub
+from minigen.models import hub
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

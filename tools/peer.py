@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
-from minigen.model import hub
+from minigen.models import hub
 
 
 def folder_of(model):

@@ -15,10 +15,10 @@ from minigen.engine.batch import Batch
 from minigen.engine.job import Job, describe
 from minigen.engine.request import Prompt, Request, Result, check_number
 from minigen.errors import MinigenError, ModelError, RequestError
-from minigen.model import hub
 from minigen.model.config import read_config
 from minigen.model.llama import Llama
 from minigen.model.weights import DTYPES, Checkpoint
+from minigen.models import hub
 from minigen.text.tokenizer import Tokenizer
 
 

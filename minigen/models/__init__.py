@@ -1,0 +1,1 @@
+"""Checkpoints of each family, and what each device needs beyond the core."""
