@@ -1,0 +1,21 @@
+"""Show a model its schema. A mask only forbids: the model learns what a field means from the prompt alone."""
+
+import json
+from typing import Any
+
+from minigen.constraint.kinds import JsonSchema
+
+
+def described(schema: Any) -> str:
+    """The words that show a schema, which is a `JsonSchema` or plain JSON."""
+    plain = schema._schema if isinstance(schema, JsonSchema) else schema
+    return f"Answer in JSON that fits this schema:\n{json.dumps(plain, ensure_ascii=False)}"
+
+
+def with_schema(messages: list[dict[str, Any]], schema: Any) -> list[dict[str, Any]]:
+    """The messages with the schema at the end of the system message, where a cached prefix covers it."""
+    first, *rest = messages
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": described(schema)}, *messages]
+    paragraphs = filter(None, [first.get("content"), described(schema)])
+    return [{**first, "content": "\n\n".join(paragraphs)}, *rest]
