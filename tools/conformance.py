@@ -101,7 +101,7 @@ def judge(engine, schema, examples, times):
 
 def open_tokenizer(arguments):
     """Its path, its encoder and its end token."""
-    path = arguments.tokenizer or hub.locate(DEFAULT_TOKENIZER, None, hub.SMALL_FILES) / "tokenizer.json"
+    path = arguments.tokenizer or hub.locate(DEFAULT_TOKENIZER, None) / "tokenizer.json"
     encoder = tokenizers.Tokenizer.from_file(str(path))
     encoder.encode_special_tokens = True
     eos = next(token for token in map(encoder.token_to_id, ["<|eot_id|>", "<|im_end|>", "</s>"]) if token is not None)

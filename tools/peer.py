@@ -14,7 +14,7 @@ from minigen.models import hub
 
 
 def folder_of(model):
-    return hub.locate(model, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    return hub.locate(model, None)
 
 
 def load(model, dtype):

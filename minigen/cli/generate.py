@@ -43,8 +43,9 @@ def run(arguments: Namespace) -> int:
     if arguments.explain:
         _explain(job)
     rate = max(len(result.tokens) - early_tokens, 0) / (time.perf_counter() - prefilled)
-    say(f"prompt: {result.prompt_tokens} tokens, {result.prompt_tokens / (prefilled - started):.1f} a second", end="; ")
-    say(f"answer: {len(result.tokens)} tokens in {result.steps} passes, {rate:.1f} tokens a second")
+    if arguments.rates or not sys.stderr.isatty():
+        say(f"prompt: {result.prompt_tokens} tokens, {result.prompt_tokens / (prefilled - started):.1f} a second", "; ")
+        say(f"answer: {len(result.tokens)} tokens in {result.steps} passes, {rate:.1f} tokens a second")
     if result.finish_reason == "length":
         effect = "is valid, but may be cut short or hold filler values" if request.constraint else "was cut short"
         say(f"minigen: warning: the budget of {job.answer.max_tokens} tokens ran out, so the answer {effect}")

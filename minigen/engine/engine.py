@@ -42,8 +42,8 @@ def load(
     check_number("kv_cache_bytes", 1 if kv_cache_bytes is None else kv_cache_bytes, float, 1, 2**63)
 
     # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-    config = read_config(hub.locate(model, revision, hub.SMALL_FILES) / "config.json")
-    folder = hub.locate(model, revision, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    folder = hub.locate(model, revision, check=lambda folder: read_config(folder / "config.json"))
+    config = read_config(folder / "config.json")
     tokenizer = Tokenizer(folder, config.vocab_size, config.context)
     device.tune_memory()
     llama = Llama(config, Checkpoint(folder, config.quantization, dtype or device.default_dtype()))

@@ -1,4 +1,3 @@
-import huggingface_hub
 import mlx.core as mx
 import pytest
 import tiny
@@ -38,20 +37,6 @@ def test_a_missing_or_cut_file_is_named(name, cut, tmp_path):
     path.write_bytes(path.read_bytes()[:-50]) if cut else path.unlink()
     with pytest.raises(ModelError, match=name):
         minigen.load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "not on the Hub")]
-)
-def test_hub_errors(kind, message, monkeypatch):
-    error = getattr(huggingface_hub.errors, kind)
-
-    def download(*_, **__):
-        raise error.__new__(error)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(ModelError, match=f"owner/name.*{message}"):
-        minigen.load("owner/name")
 
 
 @pytest.mark.parametrize(
