@@ -10,12 +10,6 @@ from typing import Any
 
 from minigen.errors import MinigenError, ModelError
 
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 UNDECODED = "\udcff"  # stands for bytes that are not valid in the file's encoding; no valid text holds it
 codecs.register_error("minigen.mark", lambda error: (UNDECODED, error.end))
 
@@ -38,7 +32,7 @@ def read_lines(name: str) -> Iterator[str]:
     """The lines of a file ("-" is standard input), as they are needed, each ending in a plain newline."""
     try:
         with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as raw:
-            yield from io.TextIOWrapper(raw, _encoding(raw.peek(4)[:4]), errors="minigen.mark")
+            yield from io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="minigen.mark")
     except OSError as error:
         raise MinigenError(f"cannot read {name}: {error.strerror}") from error
 
@@ -51,12 +45,3 @@ def check_line(line: str, place: str) -> str:
 
 def read_text(name: str) -> str:
     return "".join(check_line(line, f"{name}, line {number},") for number, line in enumerate(read_lines(name), 1))
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if 0 in start[:2]:  # UTF-16 without a mark, which starts with an ASCII character
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"

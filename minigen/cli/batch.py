@@ -1,73 +1,110 @@
 """`minigen batch`: a JSON Lines file through the continuous batch, one result a line as each finishes.
 
-The input is read a few lines ahead of the free rows. Each result carries a hash of its request, so a second run on
-the same output file does what is missing or was edited, and nothing else.
+The input is read a few lines ahead of the free rows. Each result carries a hash of its line and the flags that shaped
+it, so a second run on the same output does what is missing or was edited, and notices if the flags have changed.
 """
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import queue
+import re
 import sys
 import threading
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
+from tqdm import tqdm
+
 from minigen import files
-from minigen.cli import options
-from minigen.constraint.kinds import from_json
+from minigen.cli import options, results
 from minigen.engine.job import Job
 from minigen.engine.request import Request, Result
 from minigen.errors import MinigenError, RequestError
 
-CONSTRAINTS = ("schema", "regex", "choice")
+FIELDS = {"prompt", "messages", "system", *options.CONSTRAINTS, *options.DEFAULTS} - {"constraint"}
 READ_AHEAD = 16
+MAX_STRAY_LINES = 1000  # before the first line that looks like a request
+MAX_ID_BRACKETS = 500  # so that Python's `json` can write the id, and read it again
 
 
 class Entry(NamedTuple):
     id: Any
     line: int
     request_hash: str
-    fields: dict[str, Any] | MinigenError
+    fields: dict[str, Any]
+    error: str | None
 
 
 class Report:
-    """Writes results, and keeps the progress bar."""
+    """Writes results, judges those of earlier runs, and keeps the progress bar."""
 
-    def __init__(self, output: TextIO, total: int | None) -> None:
-        self.output, self.total = output, total
-        self.done = self.failed = 0
-        self._drawn = 0.0
+    def __init__(self, arguments: Namespace, flags: dict[str, Any], output: TextIO, total: int | None) -> None:
+        model = os.path.realpath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
+        given = {name: getattr(arguments, name) for name in ("revision", "dtype", "extra_keys")}
+        given["whitespace"] = arguments.whitespace if arguments.whitespace != "flexible" else None
+        given = {name: value for name, value in given.items() if value} | flags
+        self.settings = {"model": model} | {name: _shortened(value) for name, value in given.items()}
+        self.output, self.retries = output, arguments.retry_failed
+        self.failed = self.outdated = 0
+        self.warnings: set[str] = set()
+        layout = "{bar:30} {n}/{total} done{postfix} [{elapsed}<{remaining}]" if total else "{n} done{postfix}"
+        self.bar = tqdm(total=total, bar_format=layout, mininterval=0.1 if sys.stderr.isatty() else 10)
 
     def write(self, entry: Entry, result: Result) -> None:
-        record = {"id": entry.id, "line": entry.line, **vars(result), "request_hash": entry.request_hash}
-        record["tokens"] = len(result.tokens)
-        text = json.dumps(record, ensure_ascii=False)
-        print(text.encode(errors="backslashreplace").decode(), file=self.output, flush=True)
+        record = {"id": entry.id, "line": entry.line, **vars(result), "tokens": len(result.tokens)}
+        record["tool_calls"] = [call._asdict() for call in getattr(result, "tool_calls", ())]
+        record |= {"request_hash": entry.request_hash, "settings": _defaults_for(entry, self.settings)}
+        text = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        with tqdm.external_write_mode() if self.output.isatty() else contextlib.nullcontext():
+            print(text, file=self.output, flush=True)
         self.count(failed=result.error is not None)
 
-    def count(self, failed: bool) -> None:
-        self.done, self.failed = self.done + 1, self.failed + failed
-        if time.monotonic() - self._drawn > (0.1 if sys.stderr.isatty() else 10):
-            self.draw(end="" if sys.stderr.isatty() else "\n")
+    def skips(self, entry: Entry, earlier: list[results.Earlier]) -> bool:
+        """Whether an earlier result stands for this line. Each stands for one line, as lines may be equal."""
+        if not earlier:
+            return False
+        now = _defaults_for(entry, self.settings)
+        best = min(reversed(earlier), key=lambda result: (result.failed, result.settings != now))
+        earlier.remove(best)
+        if best.failed and self.retries:
+            return False
+        if best.failed:
+            self.warn("some lines failed in an earlier run; --retry-failed runs them again")
+        elif best.settings is None:
+            self.warn("some results do not record their settings, which are unknown; they count as done")
+        elif best.settings != now:
+            changed = sorted(name for name in best.settings | now if best.settings.get(name) != now.get(name))
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
+            self.warn(f"some results were made with other settings ({flags}); give those, or another --output")
+            self.outdated += 1
+            self.count(failed=False, done=0)
+            return True
+        self.count(best.failed)
+        return True
 
-    def draw(self, end: str) -> None:
-        self._drawn = time.monotonic()
-        bar = f"[{'#' * (30 * self.done // self.total):<30}] {self.done}/{self.total}" if self.total else self.done
-        options.say(f"\r{bar} done, {self.failed} failed", end=end)
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
+            tqdm.write(f"minigen: warning: {message}", sys.stderr)
+
+    def count(self, failed: bool, done: int = 1) -> None:
+        self.failed += failed
+        outdated = f", {self.outdated} left with other settings" if self.outdated else ""
+        self.bar.set_postfix_str(f"{self.failed} failed{outdated}", refresh=False)
+        self.bar.update(done)
 
 
 def run(arguments: Namespace) -> int:
-    defaults = options.request_options(arguments)
-    Request("a check of the flags", **defaults)
+    flags = options.fields_from(arguments) | ({} if arguments.system is None else {"system": arguments.system})
+    options.request_options(arguments)  # blames the flag or the file, where a line would get the blame later
+    _request({"prompt": "a check of the flags"} | flags, arguments)
     can_reread = arguments.input != "-" and (os.path.isfile(arguments.input) or not os.path.exists(arguments.input))
-    total = sum(bool(line.strip()) for line in files.read_lines(arguments.input)) if can_reread else None
-    earlier = _earlier_results(arguments.output) if arguments.output and os.path.isfile(arguments.output) else {}
-    engine = options.load_engine(arguments)
-    options.advise_on_blas()
+    total = sum(1 for _ in _lines(arguments.input)) if can_reread else None
+    output, earlier = results.open_for_one_run(arguments.output) if arguments.output else (sys.stdout, {})
     running: dict[Job, Entry] = {}
 
     def step() -> None:
@@ -82,27 +119,29 @@ def run(arguments: Namespace) -> int:
             step()
         return busy
 
-    with _open_output(arguments.output) as output:
-        report = Report(output, total)
-        for entry in _read_ahead(_entries(arguments.input), step_while_input_lags):
-            identity = json.dumps(entry.id)
-            if failures := earlier.get((identity, entry.request_hash)) or earlier.get((identity, None)):
-                report.count(failures.pop())
-                continue
-            try:
-                running[engine.submit(_request(entry, defaults, arguments))] = entry
-            except MinigenError as error:
-                report.write(entry, Result("", None, [], "error", f"line {entry.line}: {error}"))
-            while len(running) > arguments.max_batch:
+    with output if arguments.output else contextlib.nullcontext():
+        engine = options.load_engine(arguments)
+        options.advise_on_blas()
+        report = Report(arguments, flags, output, total)
+        with report.bar:
+            entries = itertools.starmap(_entry, _lines(arguments.input))
+            for entry in _read_ahead(entries, step_while_input_lags):
+                identity = json.dumps(entry.id)
+                if report.skips(
+                    entry, earlier.get((identity, entry.request_hash)) or earlier.get((identity, None), [])
+                ):
+                    continue
+                try:
+                    if entry.error:
+                        raise RequestError(entry.error)
+                    running[engine.submit(_request(_defaults_for(entry, flags) | entry.fields, arguments))] = entry
+                except Exception as error:  # whatever one line causes is that line's result
+                    report.write(entry, Result("", None, [], "error", f"line {entry.line}: {error}"))
+                while len(running) > arguments.max_batch:
+                    step()
+            while running:
                 step()
-        while running:
-            step()
-    report.draw(end="\n")
-    return 1 if report.failed else 0
-
-
-def _open_output(name: str | None) -> contextlib.AbstractContextManager[TextIO]:
-    return open(name, "a", encoding="utf-8") if name else contextlib.nullcontext(sys.stdout)
+    return 1 if report.failed or report.outdated else 0
 
 
 def _read_ahead(entries: Iterator[Entry], meanwhile: Callable[[], bool]) -> Iterator[Entry]:
@@ -128,60 +167,64 @@ def _read_ahead(entries: Iterator[Entry], meanwhile: Callable[[], bool]) -> Iter
         yield item
 
 
-def _entries(name: str) -> Iterator[Entry]:
-    for number, line in enumerate(files.read_lines(name), 1):
-        if not (line := line.lstrip("\ufeff").strip()):  # files joined with `cat` have a mark at each seam
-            continue
-        try:
-            fields = json.loads(files.check_line(line, "it"))
-            line = json.dumps(fields)
-            if not isinstance(fields, dict):
-                raise RequestError('expected an object such as {"prompt": "..."}')
-        except (ValueError, RecursionError) as error:
-            place = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            fields = RequestError(f"not JSON: {place}")
-        except MinigenError as error:
-            fields = error
-        identity = fields.pop("id", None) if isinstance(fields, dict) else None
-        digest = hashlib.sha256(line.encode(errors="replace")).hexdigest()[:16]
-        yield Entry(number if identity is None else identity, number, digest, fields)
+def _lines(name: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. A file of another format is refused as a whole."""
+    stripped = (line.lstrip("\ufeff").strip() for line in files.read_lines(name))  # `cat` leaves a mark at each seam
+    lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
+    start = []
+    for number, line in itertools.islice(lines, MAX_STRAY_LINES):
+        start.append((number, line))
+        if re.match(r"\{.", line) and start[0][1] != "[":
+            break
+    else:
+        if start:
+            problem = "is not JSON Lines (is it CSV, or one JSON document?)"
+            raise MinigenError(f'{name} {problem}: each line must be one object, such as {{"prompt": "..."}}')
+    yield from start
+    yield from lines
 
 
-def _request(entry: Entry, defaults: dict[str, Any], arguments: Namespace) -> Request:
-    if isinstance(entry.fields, MinigenError):
-        raise entry.fields
-    fields = {name: value for name, value in entry.fields.items() if value is not None}
-    prompts = [fields.pop(name) for name in ("prompt", "messages") if name in fields]
-    kinds = [kind for kind in CONSTRAINTS if kind in fields]
-    if len(prompts) != 1 or len(kinds) > 1:
-        raise RequestError("give one of prompt and messages, and at most one of schema, regex and choice")
-    prompt = options.with_system(prompts[0], fields.pop("system", arguments.system))
-    for kind in kinds:
-        constraint = from_json(kind, json.dumps(fields.pop(kind)), arguments.extra_keys, arguments.whitespace)
-        defaults = defaults | {"constraint": constraint}
-    if unknown := fields.keys() - {*defaults, "logit_bias", "logprobs"}:
+def _entry(number: int, line: str) -> Entry:
+    try:
+        fields = json.loads(files.check_line(line, "it"))
+        line = json.dumps(fields)  # so that the hash ignores spacing
+        if not isinstance(fields, dict):
+            raise RequestError('expected an object such as {"prompt": "..."}')
+        fields = {name: value for name, value in fields.items() if value is not None}
+        identity = fields.pop("id", number)
+        if len(re.findall(r"[\[{]", json.dumps(identity))) > MAX_ID_BRACKETS:
+            raise RequestError("id nests too deeply")
+        return Entry(identity, number, _digest(line), fields, None)
+    except json.JSONDecodeError as error:
+        return Entry(number, number, _digest(line), {}, f"not JSON: {error.msg} at column {error.colno}")
+    except (MinigenError, ValueError, RecursionError) as error:
+        return Entry(number, number, _digest(line), {}, str(error))
+
+
+def _defaults_for(entry: Entry, flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that this line does not override. Its own constraint overrides one of any kind."""
+    overridden = entry.fields.keys() & FIELDS
+    if not overridden.isdisjoint(options.CONSTRAINTS):
+        overridden.update(options.CONSTRAINTS)
+    return {name: value for name, value in flags.items() if name not in overridden}
+
+
+def _request(fields: dict[str, Any], arguments: Namespace) -> Request:
+    if unknown := fields.keys() - FIELDS:
         raise RequestError(f"unknown field {min(unknown)!r}")
+    prompts = [fields.pop(name) for name in ("prompt", "messages") if name in fields]
+    if len(prompts) != 1 or len(fields.keys() & options.CONSTRAINTS) > 1:
+        raise RequestError("give one of prompt and messages, and at most one of schema, regex, choice and grammar")
+    prompt = options.with_system(prompts[0], fields.pop("system", None))
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON keys are strings
         fields["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 20 else key: bias[key] for key in bias}
-    return Request(prompt, **defaults | fields)
+    return Request(prompt, **options.options_from(fields, arguments))
 
 
-def _earlier_results(name: str) -> dict[tuple[str, str | None], list[bool]]:
-    """By id and hash, whether each result failed. A last line that an interruption cut short is removed."""
-    found: dict[tuple[str, str | None], list[bool]] = {}
-    with open(name, "r+b") as output:
-        for number, line in enumerate(output, 1):
-            whole = line.endswith(b"\n")
-            try:
-                if line.strip():
-                    record = json.loads(line)
-                    key = json.dumps(record["id"]), record.get("request_hash")
-                    found.setdefault(key, []).append(record["finish_reason"] == "error")
-            except (ValueError, KeyError, TypeError) as error:
-                if whole or not isinstance(error, ValueError) or not b'{"id": '.startswith(line[:7]):
-                    raise MinigenError(f"{name}, line {number}, is not a result; choose another --output") from None
-                output.truncate(output.tell() - len(line))
-                break
-            if not whole:
-                output.write(b"\n")
-    return found
+def _shortened(value: Any) -> Any:
+    text = json.dumps(value)
+    return value if len(text) <= 60 else f"sha256:{_digest(text)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -19,8 +19,9 @@ Edge = tuple[int, str, int | None]  # a target of None lies beyond the cap
 def run(arguments: Namespace) -> int:
     if arguments.max_states < 1:
         raise MinigenError("--max-states must be at least 1")
-    constraint = options.constraint_from(arguments)
-    assert constraint
+    if arguments.pattern is not None:
+        arguments.regex = arguments.pattern
+    constraint = options.request_options(arguments)["constraint"]
     states = [constraint._term]
     found: list[Edge] = []
     for number, state in enumerate(states):

@@ -1,6 +1,10 @@
-"""From the flags that the commands share to an engine, a constraint and a request."""
+"""From the flags that the commands share to an engine, a constraint and a request.
+
+A flag means what the field of the same name means in a batch file, so flags are first turned into such fields.
+"""
 
 import dataclasses
+import json
 import os
 import sys
 from argparse import Namespace
@@ -8,7 +12,10 @@ from typing import Any
 
 import minigen
 from minigen import blas, device, files
-from minigen.constraint.kinds import Constraint
+from minigen.constraint.kinds import from_json
+
+CONSTRAINTS = ("schema", "regex", "choice", "grammar")
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(minigen.Request) if field.name != "prompt"}
 
 
 def say(message: str, end: str = "\n") -> None:
@@ -26,26 +33,46 @@ def advise_on_blas() -> None:
         say(f"minigen: {advice}")
 
 
-def constraint_from(arguments: Namespace) -> Constraint | None:
-    if arguments.regex is not None:
-        return minigen.Regex(arguments.regex)
-    if arguments.choice is not None:
-        return minigen.Choice(arguments.choice)
-    if (source := arguments.schema) is None:
-        return None
+def read_json(source: str, flag: str) -> Any:
+    """The value of a flag that takes a file or inline JSON."""
     inline = not os.path.exists(source) and source.lstrip().startswith(("{", "[", "true", "false"))
     try:
-        schema = source if inline else files.read_text(source)
-        return minigen.JsonSchema(schema, extra_keys=arguments.extra_keys, whitespace=arguments.whitespace)
-    except minigen.ConstraintError as error:
-        raise minigen.ConstraintError(f"{'--schema' if inline else source}: {error}") from None
+        return json.loads(source if inline else files.read_text(source))
+    except (ValueError, RecursionError) as error:
+        raise minigen.MinigenError(f"{flag if inline else source} is not JSON: {error}") from None
+
+
+def fields_from(arguments: Namespace) -> dict[str, Any]:
+    """The constraint and the request's options, where they are not the defaults. Files that they name are read."""
+    flags = vars(arguments)
+    fields = {name: flags[name] for name in (*CONSTRAINTS, *DEFAULTS) if name in flags}
+    fields = {name: value for name, value in fields.items() if value != DEFAULTS.get(name)}
+    for name in fields.keys() & {"schema", "tools", "template_options"}:
+        fields[name] = read_json(fields[name], f"--{name.replace('_', '-')}")
+    if "grammar" in fields and "::=" not in fields["grammar"]:
+        fields["grammar"] = files.read_text(fields["grammar"])
+    if fields.get("tool_choice", "none") not in ("required", "none"):
+        fields["tool_choice"] = {"type": "function", "function": {"name": fields["tool_choice"]}}
+    return fields
+
+
+def options_from(fields: dict[str, Any], arguments: Namespace) -> dict[str, Any]:
+    """The same fields as the arguments of a `Request`."""
+    options = {name: value for name, value in fields.items() if name not in CONSTRAINTS}
+    reading = {name: getattr(arguments, name) for name in ("extra_keys", "whitespace") if name in arguments}
+    for kind in fields.keys() & CONSTRAINTS:
+        options["constraint"] = from_json(kind, json.dumps(fields[kind]), **reading)
+    return options
 
 
 def request_options(arguments: Namespace) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(minigen.Request) if field.name != "prompt"]
-    return {name: getattr(arguments, name) for name in names if name in arguments} | {
-        "constraint": constraint_from(arguments)
-    }
+    fields = fields_from(arguments)
+    try:
+        return options_from(fields, arguments)
+    except minigen.ConstraintError as error:
+        [kind] = fields.keys() & CONSTRAINTS
+        is_file = kind in ("schema", "grammar") and os.path.exists(getattr(arguments, kind))
+        raise minigen.ConstraintError(f"{getattr(arguments, kind) if is_file else '--' + kind}: {error}") from None
 
 
 def with_system(prompt: Any, system: str | None) -> Any:
@@ -55,6 +82,6 @@ def with_system(prompt: Any, system: str | None) -> Any:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages[0], dict):
         raise minigen.RequestError("a system message needs a prompt of text or messages")
-    if messages[0].get("role") == "system":
+    if messages[0].get("role") in ("system", "developer"):
         return prompt
     return [{"role": "system", "content": system}, *messages]

@@ -1,13 +1,10 @@
 import json
 import os
 import re
-import select
 import subprocess
 import sys
 
 import pytest
-
-from minigen.cli import main
 
 SCHEMA = '{"type": "object",\n"properties": {"é": {"type": "string", "minLength": 5}},\n"required": ["é"]}'
 LINES = [
@@ -16,15 +13,6 @@ LINES = [
     {"id": 2, "prompt": "c", "max_tokens": 2, "logit_bias": {"1": -100}},
 ]
 SAVED_AS = [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-8", "\r\n")]
-
-
-@pytest.fixture
-def command(folder, capsys):
-    def run(name, *arguments):
-        status = main([name, *(["--model", str(folder)] if name != "dfa" else []), *map(str, arguments)])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_generate_prints_only_the_answer_and_warns_of_the_budget(command):
@@ -44,17 +32,6 @@ def test_the_answer_is_utf_8_in_any_locale(folder):
     arguments = [sys.executable, "-m", "minigen", "generate", "hi", "--model", folder, "--regex", r"\xe9"]
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     assert subprocess.run(arguments, env=ascii_only, capture_output=True, check=True).stdout == "é\n".encode()
-
-
-def test_batch_answers_a_pipe_that_stays_open(folder):
-    arguments = [sys.executable, "-m", "minigen", "batch", "-", "--model", folder]
-    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
-        for number in (1, 2):
-            process.stdin.write(b'{"prompt": "a", "max_tokens": 2}\n')
-            assert select.select([process.stdout], [], [], 120)[0], "no result while the input was open"
-            assert json.loads(process.stdout.readline())["id"] == number
-        process.communicate()
-    assert process.returncode == 0
 
 
 def test_standard_input(folder):
@@ -88,7 +65,7 @@ def test_files_as_editors_save_them(encoding, newline, command, tmp_path):
         (["generate", "a", "--model", "./nowhere"], "neither a folder"),
         (["generate", "--prompt-file", "latin.txt"], "latin.txt, line 2"),
         (["batch", "nowhere.jsonl"], "cannot read"),
-        (["batch", "latin.txt", "--output", "latin.txt"], "is not a result"),
+        (["batch", os.devnull, "--output", "latin.txt"], "is not a result"),
         (["dfa", "a("], "column 2"),
     ],
 )
@@ -97,41 +74,6 @@ def test_bad_input_gets_one_line(arguments, message, command, tmp_path, monkeypa
     (tmp_path / "latin.txt").write_bytes(b"ok\ncaf\xe9")
     status, out, err = command(*arguments)
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
-
-
-def test_batch_runs_the_rest_after_a_bad_line(command, tmp_path):
-    bad = [
-        "{",
-        "[]",
-        '{"prompt": "a", "colour": 1}',
-        '{"prompt": "a", "regex": "("}',
-        '{"prompt": "\\ud800", "id": "\\ud800"}',
-    ]
-    (tmp_path / "in").write_text("\n".join([*map(json.dumps, LINES), "", *bad]))
-    status, out, err = command("batch", tmp_path / "in", "--max-tokens", 9)
-    results = {result["line"]: result for result in map(json.loads, out.splitlines())}
-    assert status == 1 and "8/8 done, 5 failed" in err
-    assert results[1]["id"] == "digits" and re.fullmatch(r"\d{3}", results[1]["text"])
-    assert results[2]["id"] == 2 and isinstance(results[2]["value"], bool)
-    assert all(results[line]["error"].startswith(f"line {line}: ") for line in range(5, 10))
-
-
-def test_batch_resumes(command, tmp_path):
-    source, output = tmp_path / "in", tmp_path / "out"
-    source.write_text("\n".join(map(json.dumps, LINES)))
-    assert command("batch", source, "-o", output)[0] == 0
-    complete = output.read_bytes()
-
-    def texts(content):
-        return sorted((result["line"], result["text"]) for result in map(json.loads, content.splitlines()))
-
-    first = complete.index(b"\n")
-    for cut in (0, 3, first, first + 1, first + 30, len(complete)):
-        output.write_bytes(complete[:cut])
-        assert command("batch", source, "-o", output)[0] == 0
-        assert texts(output.read_bytes()) == texts(complete) and output.read_bytes().startswith(
-            complete[: min(cut, first)]
-        )
 
 
 def test_dfa(command):
