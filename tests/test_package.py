@@ -11,7 +11,7 @@ import minigen
 ROOT = Path(__file__).parent.parent
 LAYERS = ["core", "errors", "blas", "device", "files", "model", "models", "text", "automata", "schema", "constraint"]
 LAYERS += ["engine", "server", "cli", "__main__"]
-OUTSIDE = {"mlx", "huggingface_hub", "tokenizers", "jinja2", *sys.stdlib_module_names}
+OUTSIDE = {"mlx", "huggingface_hub", "tokenizers", "jinja2", "tqdm", *sys.stdlib_module_names}
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
