@@ -1,0 +1,259 @@
+"""Terms: regular expressions as objects, and their derivatives.
+
+The derivative of a term by a symbol is the term that the rest of the text must match (Brzozowski, 1964): `a(ha)+!`
+by "a" is `(ha)+!`, and that by "h" is `a(ha)*!`. Equal terms are one object and `derive` remembers its answers, so
+terms are the states of a DFA that is built as it is walked. A symbol is a character or a byte.
+
+Build terms with the lower-case functions, which simplify. That keeps the number of states finite, and makes EMPTY
+the only term that nothing matches.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from minigen.core import charset
+from minigen.core.charset import Charset
+from minigen.core.interned import Interned
+from minigen.core.memo import allowance, memo, meter
+
+
+class Term(metaclass=Interned):
+    """A set of texts. This base class is the empty set."""
+
+    nullable = False  # whether the empty text matches, which makes this an accepting state
+    min_length = 0  # no match is shorter
+
+    def step(self, symbol: int) -> "Term":
+        """The derivative. Call `derive`, which remembers it."""
+        return EMPTY
+
+    def first_sets(self) -> Iterable[Charset]:
+        """The sets that the next symbol is tested against. A symbol in none of them leads nowhere."""
+        return ()
+
+    def __str__(self) -> str:
+        return "∅" if self is EMPTY else f"<{type(self).__name__}>"
+
+
+class Chars(Term):
+    """One symbol from a set."""
+
+    min_length = 1
+
+    def __init__(self, symbols: Charset) -> None:
+        self.symbols = symbols
+
+    def step(self, symbol: int) -> Term:
+        return EPSILON if charset.contains(self.symbols, symbol) else EMPTY
+
+    def first_sets(self) -> Iterable[Charset]:
+        return [self.symbols]
+
+    def __str__(self) -> str:
+        return charset.show(self.symbols)
+
+
+class Words(Term):
+    """Any of a finite set of texts: a keyword, or a list of thousands."""
+
+    def __init__(self, options: frozenset[str]) -> None:
+        self.options = options
+        self.min_length = min(map(len, options))
+        self.nullable = self.min_length == 0
+        allowance.spend(100 * len(options) + sum(map(len, options)))
+
+    def step(self, symbol: int) -> Term:
+        first = chr(symbol)
+        return literals(*[word[1:] for word in self.options if word.startswith(first)])
+
+    def first_sets(self) -> Iterable[Charset]:
+        return {charset.span(ord(word[0]), ord(word[0])) for word in self.options if word}
+
+    def __str__(self) -> str:
+        shown = ["".join(charset.show_symbol(ord(letter)) for letter in word) or "ε" for word in sorted(self.options)]
+        return shown[0] if len(shown) == 1 else f"({'|'.join(shown)})"
+
+
+class Repeat(Term):
+    """From `low` to `high` copies. The counts are counters, so large ones cost nothing."""
+
+    def __init__(self, body: Term, low: int, high: float) -> None:
+        self.body, self.low, self.high = body, low, high
+        self.nullable = low == 0
+        self.min_length = low * body.min_length
+
+    def step(self, symbol: int) -> Term:
+        return followed_by(derive(self.body, symbol), self.one_fewer())
+
+    def first_sets(self) -> Iterable[Charset]:
+        return first_sets(self.body)
+
+    def one_fewer(self) -> Term:
+        return repeat(self.body, max(self.low - 1, 0), self.high - 1)
+
+    def __str__(self) -> str:
+        high = "" if self.high == math.inf else self.high
+        counts = f"{{{self.low}}}" if self.low == high else f"{{{self.low},{high}}}"
+        counts = {"{0,}": "*", "{1,}": "+", "{0,1}": "?"}.get(counts, counts)
+        return f"{self.body}{counts}" if isinstance(self.body, Chars | Or) else f"({self.body}){counts}"
+
+
+class Compound(Term):
+    """A sequence or a choice. The next symbol belongs to one of its `fronts`, and the rest of the term waits."""
+
+    def step(self, symbol: int) -> Term:
+        return any_of(*[followed_by(derive(head, symbol), tail) for head, tail in fronts(self)])
+
+    def first_sets(self) -> Iterable[Charset]:
+        return [symbols for head, _ in fronts(self) for symbols in first_sets(head)]
+
+
+class Cat(Compound):
+    """One term, then another. The head is never a Cat, so a chain of these is a stack of what is left to do."""
+
+    def __init__(self, head: Term, tail: Term) -> None:
+        self.head, self.tail = head, tail
+        self.nullable = head.nullable and tail.nullable
+        self.min_length = head.min_length + tail.min_length
+
+    def __str__(self) -> str:
+        return "".join(map(str, sequence(self)))
+
+
+class Or(Compound):
+    """Any one of several terms, none of which is an Or."""
+
+    def __init__(self, *parts: Term) -> None:
+        self.parts = parts
+        self.nullable = any(part.nullable for part in parts)
+        self.min_length = min([part.min_length for part in parts])
+
+    def __str__(self) -> str:
+        return f"({'|'.join(map(str, self.parts))})"
+
+
+EMPTY = Term()  # matches nothing: the dead state
+EPSILON = Words(frozenset({""}))  # matches only the empty text
+ANY_CHAR = Chars(charset.ANY)
+ANYTHING = Repeat(ANY_CHAR, 0, math.inf)  # matches every text of characters
+
+
+def chars(symbols: Charset) -> Term:
+    return Chars(symbols) if symbols else EMPTY
+
+
+def literals(*texts: str) -> Term:
+    return Words(frozenset(texts)) if texts else EMPTY
+
+
+def exactly(*texts: bytes) -> Term:
+    """Like `literals`, with bytes for symbols."""
+    return literals(*[text.decode("latin-1") for text in texts])
+
+
+def repeat(body: Term, low: int = 0, high: float = math.inf) -> Term:
+    if low > high or (body is EMPTY and low > 0):
+        return EMPTY
+    if high == 0 or body is EMPTY or body is EPSILON:
+        return EPSILON
+    return Repeat(body, 0 if body.nullable else low, high)
+
+
+def cat(*terms: Term) -> Term:
+    if EMPTY in terms:
+        return EMPTY
+    result: Term = EPSILON
+    for term in reversed(terms):
+        if result is EPSILON:
+            result = term
+        elif term is not EPSILON:
+            for part in reversed(sequence(term)):
+                result = Cat(part, result)
+    return result
+
+
+def followed_by(term: Term, tail: Term) -> Term:
+    """Like `cat`, but (a|b)c becomes ac|bc, so that choices do not nest ever deeper as a text goes on."""
+    if isinstance(term, Or) and tail is not EPSILON:
+        return any_of(*[cat(option, tail) for option in term.parts])
+    return cat(term, tail)
+
+
+def any_of(*terms: Term) -> Term:
+    options = _distinct_options(terms)
+    if len(options) < 2:
+        return _choice(options)
+    # Options that start alike share their start: ab|ac is a(b|c). Or ambiguity would double them at every symbol.
+    alike: dict[object, list[Term]] = {}
+    for option in options:
+        if isinstance(option, Cat):
+            alike.setdefault(("starts with", option.head), []).append(option)
+        else:
+            alike.setdefault("words" if isinstance(option, Words) else option, []).append(option)
+    return _choice([group[0] if len(group) == 1 else _merged(group) for group in alike.values()])
+
+
+def _merged(group: list[Term]) -> Term:
+    if chains := [term for term in group if isinstance(term, Cat)]:
+        return cat(chains[0].head, _choice(_distinct_options(chain.tail for chain in chains)))
+    return literals(*[word for term in group if isinstance(term, Words) for word in term.options])
+
+
+def _distinct_options(terms: Iterable[Term]) -> list[Term]:
+    """Through a dict, because a set's order would vary from run to run."""
+    return list({option: None for term in terms if term is not EMPTY for option in options_of(term)})
+
+
+def _choice(options: list[Term]) -> Term:
+    if len(options) < 2:
+        return options[0] if options else EMPTY
+    return ANYTHING if ANYTHING in options else Or(*options)
+
+
+def options_of(term: Term) -> tuple[Term, ...]:
+    return term.parts if isinstance(term, Or) else (term,)
+
+
+def sequence(term: Term) -> list[Term]:
+    """The parts of a concatenation, in order."""
+    parts = []
+    while isinstance(term, Cat):
+        parts.append(term.head)
+        term = term.tail
+    return [*parts, term]
+
+
+def fronts(term: Term) -> Iterator[tuple[Term, Term]]:
+    """Each part that the next symbol may belong to, with what follows it. In a?b|c these are a?, b and c."""
+    waiting, seen = [term], set()
+    while waiting:
+        term = waiting.pop()
+        if term in seen:
+            continue
+        seen.add(term)
+        if isinstance(term, Or):
+            meter.work(10 * len(term.parts))
+            waiting += reversed(term.parts)
+        elif isinstance(term, Cat):
+            yield term.head, term.tail
+            if term.head.nullable:
+                waiting.append(term.tail)
+        else:
+            yield term, EPSILON
+
+
+@memo
+def derive(term: Term, symbol: int) -> Term:
+    return term.step(symbol)
+
+
+def follow(term: Term, symbols: Iterable[int]) -> Term:
+    """What is left of `term` after a whole text."""
+    for symbol in symbols:
+        term = derive(term, symbol)
+    return term
+
+
+@memo
+def first_sets(term: Term) -> frozenset[Charset]:
+    return frozenset(term.first_sets())
