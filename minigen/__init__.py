@@ -8,7 +8,7 @@ from minigen.errors import ConstraintError, MinigenError, ModelError, RequestErr
 
 if TYPE_CHECKING:
     from minigen.automata.guide import Guide
-    from minigen.constraint.kinds import Choice, JsonSchema, Regex
+    from minigen.constraint import Choice, Grammar, JsonSchema, Regex
     from minigen.core.vocabulary import Vocabulary
     from minigen.engine.engine import Engine, load
     from minigen.engine.request import Request, Result
@@ -17,6 +17,7 @@ __all__ = [
     "Choice",
     "ConstraintError",
     "Engine",
+    "Grammar",
     "Guide",
     "JsonSchema",
     "MinigenError",
@@ -32,7 +33,7 @@ __all__ = [
 # Each name is imported on first use, so that `import minigen` and `minigen --help` load no model code.
 _HOMES = {
     "Guide": "automata.guide",
-    **dict.fromkeys(["Choice", "JsonSchema", "Regex"], "constraint.kinds"),
+    **dict.fromkeys(["Choice", "Grammar", "JsonSchema", "Regex"], "constraint"),
     **dict.fromkeys(["Engine", "load"], "engine.engine"),
     **dict.fromkeys(["Request", "Result"], "engine.request"),
     "Vocabulary": "core.vocabulary",

@@ -29,8 +29,8 @@ import tiny
 TIMEOUT = 120
 SERVER = """
 from minigen import cli
-from minigen.automata import cache
-cache.LIMIT_BYTES = 4 << 20
+from minigen.core import memo
+memo.LIMIT_BYTES = 4 << 20
 raise SystemExit(cli.main())
 """
 SCHEMAS = [

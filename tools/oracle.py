@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import jsonschema
 
-from minigen.engine.budget import Budget
+from minigen.automata.speller import Speller
 
 
 def _multiple_of(validator, factor, instance, _):
@@ -52,7 +52,7 @@ def random_walk(guide, vocabulary, rng, steps):
             token = rng.choice(allowed)
         else:
             if ending is None:
-                ending = iter(Budget(guide._masker).spell(guide._masker.endings.of(state).text()))
+                ending = iter(Speller(guide._masker.root).of_rope(state.ending).tokens())
             token = next(ending, min(vocabulary.eos_ids))
             assert mask[token], f"the known ending is masked after {b''.join(vocabulary.tokens[t] for t in tokens)}"
         if token in vocabulary.eos_ids:

@@ -1,5 +1,7 @@
-"""From a pattern or a schema to token masks. Nothing here knows about models.
+"""The layers between the core's terms and a mask. Nothing here knows about models or JSON Schema.
 
-Reading order: cache, charset, terms, assertions, pattern, spelling, distinct, endings, tokensets, walks, masks,
-guide, schema/, kinds.
+More languages: edges, boolean, lazy, spelling, assertions, unicode, pattern, gbnf, rules.
+No dead ends: ropes, endings, speller.
+Fast masks: trie, columns, walks, masks, guide.
+Bounded cost: limits, waiting, job_guide.
 """

@@ -1,17 +1,20 @@
 """Anchors, word boundaries and lookaheads, turned into plain terms.
 
-An assertion consumes nothing; it tests its neighbours. So a piece of pattern that holds one is kept as a function
-from what must follow the piece to what must match at its start. Looking ahead is then an intersection. Looking
-back needs only the kind of the previous character, so "what must follow" is one term for each kind.
+An assertion consumes nothing; it tests its neighbours. The parser writes it as a symbol of its own, and `before`
+then removes it, working from the right: given what must follow a piece, it says what must match at its start.
+Looking ahead is an intersection. Looking back needs only the kind of the previous character, so "what must follow"
+is one term for each kind.
 """
 
-from collections.abc import Callable
+import itertools
 from typing import NamedTuple
 
-from minigen.automata import charset
-from minigen.automata.terms import ANYTHING, EMPTY, EPSILON, Term, all_of, any_of, cat, chars, length, literals, negate
+from minigen.automata.boolean import all_of, length, negate
+from minigen.core import charset
+from minigen.core.memo import memo
+from minigen.core.regex import WORD
+from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Cat, Or, Term, any_of, cat, chars, literals, sequence
 
-WORD = charset.union(charset.span(48, 57), charset.span(65, 90), charset.span(97, 122), charset.of("_"))
 NEWLINE = charset.of("\n")
 OTHER = charset.complement(charset.union(WORD, NEWLINE))
 
@@ -29,64 +32,66 @@ class Rest(NamedTuple):
         return cls(term, term, term, term)
 
 
-Piece = Term | Callable[[Rest], Rest]
+class Assertion(Term):
+    """One symbol that no real text holds. It marks a place where `condition` must be met."""
+
+    def __init__(self, condition: Rest) -> None:
+        self.condition = condition
+
 
 STARTS_WORD = cat(chars(WORD), ANYTHING)
+STARTS_NO_WORD = negate(STARTS_WORD)
 TEXT_START = Rest(ANYTHING, EMPTY, EMPTY, EMPTY)
 LINE_START = Rest(ANYTHING, ANYTHING, EMPTY, EMPTY)
 TEXT_END = Rest.always(EPSILON)
 LAST_LINE_END = Rest.always(literals("", "\n"))
 LINE_END = Rest.always(any_of(EPSILON, cat(chars(NEWLINE), ANYTHING)))
-BOUNDARY = Rest(STARTS_WORD, STARTS_WORD, negate(STARTS_WORD), STARTS_WORD)
-NO_BOUNDARY = Rest(length(1), ANYTHING, ANYTHING, ANYTHING)  # as in `re`, \B fails on the empty text
-NO_BOUNDARY = Rest(*map(all_of, NO_BOUNDARY, map(negate, BOUNDARY)))
+BOUNDARY = Rest(STARTS_WORD, STARTS_WORD, STARTS_NO_WORD, STARTS_WORD)
+# As in `re`, \B fails on the empty text.
+NO_BOUNDARY = Rest(all_of(length(1), STARTS_NO_WORD), STARTS_NO_WORD, STARTS_WORD, STARTS_NO_WORD)
 
 
-def before(piece: Piece, rest: Rest) -> Rest:
-    if not isinstance(piece, Term):
-        return piece(rest)
+@memo
+def has_assertion(piece: Term) -> bool:
+    """A Repeat never has one, as the parser writes such repeats out."""
+    if isinstance(piece, Or | Cat):
+        return any(map(has_assertion, piece.parts if isinstance(piece, Or) else sequence(piece)))
+    return isinstance(piece, Assertion)
+
+
+def before(piece: Term, rest: Rest) -> Rest:
+    if not has_assertion(piece):
+        return _before_plain(piece, rest)
+    if isinstance(piece, Assertion):
+        return Rest(*map(all_of, rest, piece.condition))
+    if isinstance(piece, Or):
+        return Rest(*map(any_of, *(before(option, rest) for option in piece.parts)))
+    runs = [(asserts, list(parts)) for asserts, parts in itertools.groupby(sequence(piece), has_assertion)]
+    for asserts, parts in reversed(runs):
+        for part in reversed(parts) if asserts else [cat(*parts)]:
+            rest = before(part, rest)
+    return rest
+
+
+def _before_plain(piece: Term, rest: Rest) -> Rest:
     if len(set(rest)) == 1:
         return Rest.always(cat(piece, rest.at_start))
     if len(set(rest[1:])) == 1:
         consumed = cat(all_of(piece, length(1)), rest.after_other)
     else:
-        endings = [all_of(piece, cat(ANYTHING, chars(last))) for last in (NEWLINE, WORD, OTHER)]
-        consumed = any_of(*map(cat, endings, rest[1:]))
+        by_last_character = [all_of(piece, cat(ANYTHING, chars(last))) for last in (NEWLINE, WORD, OTHER)]
+        consumed = any_of(*map(cat, by_last_character, rest[1:]))
     return Rest(*(any_of(consumed, term) if piece.nullable else consumed for term in rest))
 
 
-def require(condition: Rest) -> Piece:
-    return lambda rest: Rest(*map(all_of, rest, condition))
-
-
-def lookahead(body: Piece, positive: bool) -> Piece:
+def lookahead(body: Term, positive: bool) -> Term:
     condition = before(body, Rest.always(ANYTHING))
-    return require(condition if positive else Rest(*map(negate, condition)))
+    return Assertion(condition if positive else Rest(*map(negate, condition)))
 
 
-def in_sequence(pieces: list[Piece]) -> Piece:
-    terms = [piece for piece in pieces if isinstance(piece, Term)]
-    if len(terms) == len(pieces):
-        return cat(*terms)
-
-    def apply(rest: Rest) -> Rest:
-        for piece in reversed(pieces):
-            rest = before(piece, rest)
-        return rest
-
-    return apply
-
-
-def either(pieces: list[Piece]) -> Piece:
-    terms = [piece for piece in pieces if isinstance(piece, Term)]
-    if len(terms) == len(pieces):
-        return any_of(*terms)
-    return lambda rest: Rest(*map(any_of, *(before(piece, rest) for piece in pieces)))
-
-
-def whole_text(piece: Piece) -> Term:
+def whole_text(piece: Term) -> Term:
     return before(piece, TEXT_END).at_start
 
 
-def anywhere(piece: Piece) -> Term:
+def anywhere(piece: Term) -> Term:
     return before(ANYTHING, before(piece, Rest.always(ANYTHING))).at_start

@@ -1,278 +1,246 @@
 """A way to finish from any state: the witness that it is no dead end, and the basis of token budgets.
 
-`Endings.of(term)` finds a short text that matches, made only of bytes that the vocabulary can write. A state counts
-as live only once such a text is known. So a search that hits its work limit narrows what is generated, and can
-never let a dead end through. Answers are remembered; a new state usually costs a few lookups.
+`Endings.of(term)` finds a short match, made only of bytes that the vocabulary can write. A token is offered only if
+such a text is known after it. A search that gives up has proved nothing, so it can only narrow what is offered; the
+guide keeps the ending that it already has. Each limit counts what the term itself demands, never what is left to
+compute, so a result does not depend on what is remembered. A new state usually costs a few lookups.
 """
 
 import heapq
 import itertools
 from collections.abc import Generator
+from typing import NamedTuple
 
-from minigen.automata import charset
-from minigen.automata.cache import ENTRY_BYTES, allowance, memo
-from minigen.automata.charset import Charset
-from minigen.automata.distinct import Distinct
-from minigen.automata.spelling import Spelled, Style, closer, spell
-from minigen.automata.terms import (
-    ANYTHING,
-    EMPTY,
-    And,
-    Cat,
-    Chars,
-    Hinted,
-    Not,
-    Or,
-    Repeat,
-    Term,
-    Words,
-    any_of,
-    as_length,
-    derive,
-    edges,
-    first_sets,
-    follow,
-    parts_of,
-    sequence,
-)
+from minigen.automata.boolean import And, Not, alternatives, without_length
+from minigen.automata.edges import edges
+from minigen.automata.lazy import Hinted
+from minigen.automata.limits import PastLimit
+from minigen.automata.ropes import NO_TEXT, Rope, join, repeated, rope_of
+from minigen.automata.spelling import Spelled, Style, spell, usual_bytes
+from minigen.core import charset
+from minigen.core.charset import Charset
+from minigen.core.memo import allowance, memo, meter
+from minigen.core.terms import Cat, Chars, Or, Repeat, Term, Words
 
 MAX_SEARCH_STATES = 12_000  # for one string or number
-MAX_SEARCH_TERMS = 80_000  # for the structure around them
-MAX_DISTINCT_VALUES = 256  # that a schema demands; finding them takes quadratic time
 MAX_ENDING_BYTES = 1 << 20
+ENDING_BYTES = 250
 
 # Where any byte would do, the least surprising filler comes first.
 FILLER_ORDER = bytes(dict.fromkeys(b"0123456789abcdefghijklmnopqrstuvwxyz" + bytes([*range(33, 256), *range(33)])))
 FILLER_RANK = bytes(map(FILLER_ORDER.index, range(256)))
 
 
-class Ending:
-    """A text as a tree of pieces, so that the endings of successive states share their tails."""
+class Failure(NamedTuple):
+    """No ending was found. Unless a `limit` is named, there is none."""
 
-    __slots__ = ("size", "first", "second")
+    limit: str = ""
+    dead_ends: int = 0  # how many the search backed out of
 
-    def __init__(self, size: int, first: "Ending | bytes", second: "Ending | bytes" = b"") -> None:
-        self.size, self.first, self.second = size, first, second
+    def __bool__(self) -> bool:
+        return False
 
-    def text(self) -> bytes:
-        text, stack = bytearray(), [self.second, self.first]
-        while stack:
-            piece = stack.pop()
-            if isinstance(piece, bytes):
-                text += piece
-            else:
-                stack += piece.second, piece.first
-        return bytes(text)
+    def plus(self, other: "Failure") -> "Failure":
+        return Failure(self.limit or other.limit, self.dead_ends + other.dead_ends)
 
 
-FINISHED = Ending(0, b"")
+DEAD = Failure()
+Found = Rope | Failure
 
-
-def _leaf(text: bytes | None) -> Ending | None:
-    return None if text is None else Ending(len(text), text)
-
-
-def _join(first: Ending | None, second: Ending | None) -> Ending | None:
-    if first is FINISHED or second is FINISHED:
-        return first if second is FINISHED else second
-    return Ending(first.size + second.size, first, second) if first and second else None
-
-
-def _best(texts: list[bytes | None]) -> bytes | None:
-    found = [text for text in texts if text is not None]
-    return min(found, key=lambda text: (len(text), text.translate(FILLER_RANK)), default=None)
-
-
-# A search yields each term whose ending it needs, and is sent that ending. `Endings._run` keeps the stack, since
+# A search yields each term whose ending it needs, and is sent that ending. `Endings.search` keeps the stack, since
 # a schema can nest far deeper than Python can recurse.
-Search = Generator[Term, Ending | None, Ending | None]
+Search = Generator[Term, Found, Found]
+
+
+class Searched(Term):
+    """A term that brings its own search."""
+
+    def search(self, endings: "Endings") -> Search:
+        raise NotImplementedError
 
 
 class Endings:
-    def __init__(self, alphabet: frozenset[int]) -> None:
-        self.alphabet = alphabet
-        self.searches_lost = 0  # how many hit their limit, where None means "unknown" rather than "dead"
-        self._known: dict[Term, Ending | None] = {}
-        self._examples: dict[tuple[Term, Style | None], bytes | None] = {}
+    """For terms over bytes; or with a `style`, for terms over characters, whose endings have the fewest of those."""
+
+    def __init__(self, alphabet: frozenset[int], style: Style | None = None, over_bytes: "Endings | None" = None):
+        self.alphabet, self.style = alphabet, style
+        self.over_bytes = over_bytes or self
+        self.inside = {} if style else {style: Endings(alphabet, style, self) for style in Style}
+        self._known: dict[Term, Found] = {}
+        self._explored: dict[Term, Found] = {}
         allowance.watch(self)
 
-    def clear(self) -> None:
-        self._known, self._examples = {}, {}
+    def cache_clear(self) -> None:
+        self._known, self._explored = {}, {}
 
-    def of(self, term: Term) -> Ending | None:
+    def of(self, term: Term) -> Rope | None:
+        found = self._known.get(term)
+        if found is None:
+            found = self.search(term)
+        return found if isinstance(found, Rope) else None
+
+    def search(self, root: Term) -> Found:
         known = self._known
-        if term in known:
-            return known[term]
-        if isinstance(term, Cat) and term.head in known and term.tail in known:  # the usual new state
-            return _join(known[term.head], known[term.tail])
-        # A term that needs its own ending is given last round's answer, until the answers stop improving.
-        guesses: dict[Term, Ending | None] = {}
-        while True:
-            found, guessed = self._run(term, known, guesses)
-            if all(found.get(cyclic) is guesses.get(cyclic) for cyclic in guessed):
-                known.update(found)
-                allowance.spend(ENTRY_BYTES * len(found))
-                return found[term]
-            guesses = found
-
-    def _run(
-        self, root: Term, known: dict[Term, Ending | None], guesses: dict[Term, Ending | None]
-    ) -> tuple[dict[Term, Ending | None], set[Term]]:
-        found: dict[Term, Ending | None] = {}
-        guessed: set[Term] = set()
+        if root in known:
+            return known[root]
+        if isinstance(root, Cat) and (head := known.get(root.head)) and (tail := known.get(root.tail)):
+            assert isinstance(head, Rope) and isinstance(tail, Rope)
+            return self._remember(root, join(head, tail), known)  # the usual new state
         running = {root: self._search(root)}  # in order, so also the stack
+        provisional: set[Term] = set()  # these lie on a cycle, so their answers hold only within this search
         term, answer = root, None
-        while len(found) + len(running) < MAX_SEARCH_TERMS:
+        while True:
             try:
-                needed = running[term].send(answer)
+                needed = running[term].send(answer)  # type: ignore[arg-type]
             except StopIteration as finished:
-                old, new = guesses.get(term), finished.value
-                answer = found[term] = old if old and (not new or old.size <= new.size) else new
+                answer = finished.value if term in provisional else self._remember(term, finished.value, known)
                 running.popitem()
                 if not running:
-                    return found, guessed
+                    return answer
                 term = next(reversed(running))
                 continue
-            if needed in known or needed in found:
-                answer = known[needed] if needed in known else found[needed]
-            elif needed in running:
-                guessed.add(needed)
-                answer = guesses.get(needed)
-            else:
+            answer = known.get(needed)
+            if answer is None and needed in running:
+                provisional.update(itertools.takewhile(lambda inner: inner is not needed, reversed(running)))  # noqa: B023
+                meter.work(100 * len(running))
+                answer = DEAD  # a short match does not pass through itself
+            elif answer is None:
                 running[needed] = self._search(needed)
-                term, answer = needed, None
-        self.searches_lost += 1
-        return {root: guesses.get(root)}, set()
+                term = needed
+
+    def _remember(self, term: Term, found: Found, known: dict[Term, Found]) -> Found:
+        allowance.spend(ENDING_BYTES)
+        known[term] = found
+        return found
 
     def _search(self, term: Term) -> Search:
         if term.nullable:
-            return FINISHED
-        best = None
-        if isinstance(term, Cat):
-            head = yield term.head
-            best = _join(head, (yield term.tail)) if head else None
-        elif isinstance(term, Or):
-            for part in sorted(term.parts, key=lambda part: part.min_length):
-                if not best or part.min_length < best.size:
-                    ending = yield part
-                    best = ending if ending and (not best or ending.size < best.size) else best
-        elif isinstance(term, Spelled):
-            best = _join(_leaf(self.example(term.text, term.style)), (yield closer(term.style)))
-        elif isinstance(term, Hinted):
-            for attempt in term.attempts():
-                if best := (yield attempt):
-                    break
-        elif isinstance(term, Distinct):
-            best = yield from self._search_distinct(term)
-        else:
-            best = _leaf(self.example(term, None))
-        return best
-
-    def _search_distinct(self, term: Distinct) -> Search:
-        """Finish the container first, then pick a value that neither the earlier nor those later ones use."""
-        if not (rest := (yield term.sequel.after(None))):
-            return None
-        values = term.sequel.values_in(rest.text())
-        if len(values.options if isinstance(values, Words) else parts_of(values, Or)) >= MAX_DISTINCT_VALUES:
-            self.searches_lost += 1
-            return None
-        later = follow(values, term.text)
-        if value := (yield from self._search_except(term.value, any_of(term.taken, later))):
-            return _join(value, rest)
-        if later is not EMPTY and (value := (yield from self._search_except(term.value, term.taken))):
-            return _join(value, (yield term.sequel.after(term.text + value.text())))
-        return None
-
-    def _search_except(self, value: Term, taken: Term) -> Search:
-        """A short match of `value` outside `taken`: leave the taken texts as cheaply as possible."""
-        if not (ending := (yield value)):
-            return None
-        queue = [(ending.size, b"", ending, value, taken)]
-        visited: set[tuple[Term, Term]] = set()
-        while queue and len(visited) < MAX_SEARCH_STATES:
-            _, path, ending, value, taken = heapq.heappop(queue)
-            if (value, taken) in visited:
-                continue
-            visited.add((value, taken))
-            if not follow(taken, ending.text()).nullable:
-                return _join(_leaf(path), ending)
-            for symbols in charset.partition(first_sets(value) | first_sets(taken)):
-                byte = self.example(Chars(symbols), None)
-                if byte and (rest := (yield derive(value, byte[0]))):
-                    size = len(path) + 1 + rest.size
-                    heapq.heappush(queue, (size, path + byte, rest, derive(value, byte[0]), derive(taken, byte[0])))
-        return None
-
-    def example(self, term: Term, style: Style | None) -> bytes | None:
-        """A shortest match of a regular term: over characters spelled in `style`, or over bytes with None."""
-        examples = self._examples
-        if (term, style) not in examples:
-            text = examples[term, style] = b"" if term.nullable else self._example(term, style)
-            allowance.spend(ENTRY_BYTES + len(text or b""))
-        return examples[term, style]
-
-    def _example(self, term: Term, style: Style | None) -> bytes | None:
+            return NO_TEXT
         if term.min_length > MAX_ENDING_BYTES:
-            self.searches_lost += 1
-            return None
-        if isinstance(term, Chars):
-            return self._symbol(term.symbols, style)
-        if isinstance(term, Words):
-            for word in sorted(term.options, key=lambda word: (len(word), word)):
-                if style is None and self.alphabet.issuperset(word):
-                    return bytes(word)
-                if (text := _concatenate([self._symbol((symbol, symbol + 1), style) for symbol in word])) is not None:
-                    return text
-        if isinstance(term, Cat):
-            return _concatenate([self.example(part, style) for part in sequence(term)])
-        if isinstance(term, Or):
-            return _best([self.example(part, style) for part in term.parts])
-        if isinstance(term, Hinted):
-            examples = (self.example(attempt, style) for attempt in term.attempts())
-            return next((text for text in examples if text is not None), None)
-        if isinstance(term, Repeat):
-            body = self.example(term.body, style)
-            return None if body is None else body * term.low
-        return self._explore(term, style) if isinstance(term, And | Not) else None
+            return Failure(f"a shortest match of {MAX_ENDING_BYTES} bytes")
+        match term:
+            case Cat():
+                head = yield term.head
+                if isinstance(head, Failure):
+                    return Failure(head.limit)  # its dead ends are its own, and no reason to give up on others
+                tail = yield term.tail
+                return tail if isinstance(tail, Failure) else join(head, tail)
+            case Words():
+                return self._word(term)
+            case Or():
+                return (yield from self._shortest(term.parts))
+            case Spelled():
+                text = self.inside[term.style].search(term.text)
+                closer = yield term.closer
+                if isinstance(text, Rope) and isinstance(closer, Rope):
+                    return join(text, closer)
+                return closer if text else text
+            case Hinted():
+                return (yield from self._first(term))
+            case Searched():
+                return (yield from term.search(self))
+            case Chars():
+                return self._symbol(term.symbols)
+            case Repeat():
+                body = yield term.body
+                return body if isinstance(body, Failure) else repeated(body, term.low)
+            case And() | Not():
+                return (yield from self._intersection(term))
+        return self._explore(term)
+
+    def _cost(self, ending: Rope) -> int:
+        return ending.length if self.style else ending.size
+
+    def _shortest(self, options: tuple[Term, ...]) -> Search:
+        best, failure = None, DEAD
+        for option in sorted(options, key=lambda option: option.min_length):
+            if best and option.min_length >= self._cost(best):
+                break
+            found = yield option
+            if isinstance(found, Failure):
+                failure = failure.plus(found)
+            elif not best or self._cost(found) < self._cost(best):
+                best = found
+        return best or failure
+
+    def _first(self, term: Hinted) -> Search:
+        failure = Failure(dead_ends=1)
+        try:
+            for attempt in term.attempts():
+                if failure.dead_ends > term.max_dead_ends:
+                    return failure._replace(limit=f"{term.max_dead_ends} dead ends in one array or object")
+                found = yield attempt
+                if isinstance(found, Rope):
+                    return found
+                failure = failure.plus(found)
+        except PastLimit as limit:
+            return Failure(str(limit))
+        return failure
+
+    def _word(self, term: Words) -> Found:
+        for word in sorted(term.options, key=lambda word: (len(word), word)):
+            text = usual_bytes(word, self.style) if self.style else word.encode("latin-1")
+            if self.alphabet.issuperset(text):
+                return rope_of(text, len(word))
+        return DEAD
 
     @memo
-    def _symbol(self, symbols: Charset, style: Style | None) -> bytes | None:
-        if style is None:
-            usable = (byte for byte in FILLER_ORDER if byte in self.alphabet and charset.contains(symbols, byte))
-            return next((bytes([byte]) for byte in usable), None)
-        return self.example(spell(symbols, style), None)
+    def _symbol(self, symbols: Charset) -> Found:
+        if self.style:
+            ending = self.over_bytes.of(spell(symbols, self.style))
+            return rope_of(ending.text(), 1) if ending else DEAD
+        usable = (byte for byte in FILLER_ORDER if byte in self.alphabet and charset.contains(symbols, byte))
+        return next((rope_of(bytes([byte])) for byte in usable), DEAD)
 
-    def _explore(self, term: Term, style: Style | None) -> bytes | None:
-        """A* over the DFA, for intersections and complements, whose parts do not tell their answer."""
-        if isinstance(term, And) and (limit := as_length(term.parts[-1])) and len(term.parts) == 2:
-            # A length limit multiplies the states. Often the pattern's own answer settles the matter.
-            text = self.example(term.parts[0], style)
-            if text is None or (text.isascii() and b"\\" not in text and limit.low <= len(text) <= limit.high):
-                return text
+    def _intersection(self, term: Term) -> Search:
+        """A limit on length multiplies the states. Often the shortest match of the other conditions settles it."""
+        body, limit = without_length(term)
+        if limit:
+            found = yield body
+            if isinstance(found, Rope) and self._cost(found) >= limit.low:
+                return found if self._cost(found) <= limit.high else DEAD
+            if isinstance(found, Failure) and not found.limit:
+                return DEAD
+            if isinstance(body, Or):
+                return (yield from self._shortest(alternatives(term)))
+        return self._explored[term] if term in self._explored else self._explore(term)
+
+    def _explore(self, start: Term) -> Found:
+        """A* over the DFA, for a term whose parts do not tell its answer."""
         # Ties go to the first text in filler order, which makes the search run straight ahead.
-        queue: list[tuple[int, bytes, int, Term]] = [(0, b"", 0, term)]
-        visited: set[Term] = set()
         order = itertools.count()
-        while queue and len(visited) < MAX_SEARCH_STATES:
-            _, ranks, _, state = heapq.heappop(queue)
-            if state.nullable:
-                return ranks.translate(FILLER_ORDER)
-            if state in visited:
+        queue: list[tuple[int, bytes, int, int, Term, Term, Rope]] = [(0, b"", 0, 0, start, start, NO_TEXT)]
+        came_by: dict[Term, tuple[Term, Rope]] = {}
+        while queue:
+            _, ranks, _, steps, state, previous, symbol = heapq.heappop(queue)
+            if state in came_by:
                 continue
-            visited.add(state)
+            came_by[state] = previous, symbol
+            if state.nullable:
+                return self._retrace(start, state, came_by)
+            if len(came_by) > MAX_SEARCH_STATES:
+                return Failure(f"{MAX_SEARCH_STATES} states for one pattern, string or number")
+            meter.work(500)
             for symbols, target in edges(state):
-                text = self._symbol(symbols, style)
-                if text is not None and (target, style) in self._examples:
-                    text, target = _concatenate([text, self.example(target, style)]), ANYTHING
-                if text is not None and target not in visited:
-                    longer = ranks + text.translate(FILLER_RANK)
-                    heapq.heappush(queue, (len(longer) + target.min_length, longer, next(order), target))
-        self.searches_lost += bool(queue)
-        return None
+                if target not in came_by and isinstance(found := self._symbol(symbols), Rope):
+                    longer = ranks + found.data.translate(FILLER_RANK)
+                    estimate = steps + 1 + target.min_length
+                    heapq.heappush(queue, (estimate, longer, next(order), steps + 1, target, state, found))
+        return DEAD
 
-
-def _concatenate(texts: list[bytes | None]) -> bytes | None:
-    return None if None in texts else b"".join(text or b"" for text in texts)
+    def _retrace(self, start: Term, state: Term, came_by: dict[Term, tuple[Term, Rope]]) -> Rope:
+        """The path's text. Each state on it would find the rest of this path by itself, and is spared the search."""
+        ending = NO_TEXT
+        while state is not start:
+            state, symbol = came_by[state]
+            ending = join(symbol, ending)
+            self._remember(state, ending, self._explored)
+        return ending
 
 
 ANY_BYTES = Endings(frozenset(range(256)))  # serves every vocabulary that can write all bytes
+
+
+def is_live(term: Term) -> bool:
+    """Whether a match of a term over bytes is known."""
+    return ANY_BYTES.of(term) is not None

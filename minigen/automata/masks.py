@@ -1,83 +1,174 @@
-"""From a state to its mask, an array with a boolean for each token.
+"""From a state to its mask, and from a state and a token to the next state.
 
-A walk gives the tokens as a few shared blocks, so states that allow the same tokens share one array. Building an
-array takes some tens of microseconds, and finding one that is kept takes two lookups.
+A state carries a known ending beside its term, and a token that follows that ending is always allowed and inherits
+the rest of it. So an answer that has begun can always be finished, whichever searches give up along the way.
 """
 
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable
+from typing import NamedTuple, NoReturn, Self
 
-import mlx.core as mx
-
-from minigen.automata.cache import memo
 from minigen.automata.endings import ANY_BYTES, Endings
-from minigen.automata.terms import EMPTY, EPSILON, Term, follow
-from minigen.automata.tokensets import as_mask
-from minigen.automata.walks import NOTHING, Block, Walker
+from minigen.automata.lexemes import Block
+from minigen.automata.limits import Recent, within_build_limit
+from minigen.automata.ropes import NO_TEXT, Rope
+from minigen.automata.walks import Walker
+from minigen.core.memo import allowance, memo, meter
+from minigen.core.terms import EMPTY, EPSILON, Cat, Or, Term, cat, derive
 from minigen.core.vocabulary import Vocabulary
+from minigen.errors import ConstraintError
 
-CACHED_MASKS = 256
+MASK_CACHE_BYTES = 24 << 20
+
+
+class State:
+    """An immutable place in a constraint. `ending` is that of the term `origin`, less its first `offset` bytes."""
+
+    __slots__ = ("term", "ending", "origin", "offset")
+
+    def __init__(self, term: Term, ending: Rope, origin: Term, offset: int = 0) -> None:
+        self.term, self.ending, self.origin, self.offset = term, ending, origin, offset
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, State) and self.term is other.term
+
+    def __hash__(self) -> int:
+        return hash(self.term)
+
+    def __str__(self) -> str:
+        return str(self.term)
+
+    def __deepcopy__(self, _: object = None) -> Self:
+        return self  # terms are compared with `is`, so a second object for one would give wrong answers
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a guide's state cannot be pickled; keep its tokens, and advance by them again")
+
+
+FINISHED = State(EPSILON, NO_TEXT, EPSILON)
+
+
+class Recipe(NamedTuple):
+    """What a mask is made of. Many states have the same recipe, and share their mask."""
+
+    blocks: frozenset[Block]
+    banned: frozenset[int]
+    complete: bool
 
 
 class Masker:
-    """The masks of one vocabulary. Use `masker_for`, so that its work is shared."""
+    """The masks of one vocabulary: a byte for each token, 1 if it is allowed. Get it from `masker_for`."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.texts, self.eos_ids = vocabulary.tokens, vocabulary.eos_ids
         alphabet = frozenset(text[0] for text in self.texts if len(text) == 1)
-        self.endings = ANY_BYTES if len(alphabet) == 256 else Endings(alphabet)
+        self.endings = ANY_BYTES if len(alphabet) == 256 else _endings_for(alphabet)
         self.walker = Walker(self.texts, self.endings)
-        self._recipe = memo(self._find_recipe)
-        self._array = functools.lru_cache(maxsize=CACHED_MASKS)(self._build_array)
-        self._flags = functools.lru_cache(maxsize=32)(self._find_flags)
+        self.root, self.columns = self.walker.lexemes.root, self.walker.lexemes.columns
+        self._masks: Recent[bytes] = Recent(MASK_CACHE_BYTES)
+        allowance.watch(self._masks)
 
-    def mask(self, state: Term, with_repeats: bool = False) -> mx.array:
-        """`with_repeats` also lets through tokens that would repeat a distinct value."""
-        return self._array(*self._recipe(state, with_repeats))
+    def start(self, term: Term) -> State:
+        ending = self.endings.of(term) if self.endings is ANY_BYTES else self._search_again(term)
+        if not ending:
+            raise ConstraintError("every match needs a byte that this vocabulary has no token for")
+        return State(term, ending, term)
 
-    def advance(self, state: Term, token: int) -> Term:
-        """The state after a token, or EMPTY if the mask forbids it."""
+    def _search_again(self, term: Term) -> Rope | None:
+        return within_build_limit(lambda: self.endings.of(term), "the constraint")
+
+    def advance(self, state: State, token: int) -> State | None:
+        """The state after a token, or None if the mask forbids it."""
         if token in self.eos_ids:
-            return EPSILON if state.nullable else EMPTY
-        following = follow(state, self.texts[token]) if self.texts[token] else EMPTY
-        return following if self.endings.of(following) else EMPTY
+            return FINISHED if state.term.nullable else None
+        text = self.texts[token] if 0 <= token < len(self.texts) else b""
+        term = follow_quickly(state.term, text) if text else EMPTY
+        if term is EMPTY:
+            return None
+        if not term.nullable and state.ending.starts_with(text):
+            return State(term, state.ending.without_first(len(text)), state.origin, state.offset + len(text))
+        ending = self.endings.of(term)
+        return State(term, ending, term) if ending else None
 
-    def mask_where(self, state: Term, accept: Callable[[Term], bool]) -> mx.array:
+    def mask(self, state: State, with_repeats: bool = False) -> bytes:
+        """`with_repeats` leaves the suspects unchecked."""
+        recipe = self._recipe(state.term, with_repeats)
+        mask = self._masks.get(recipe) or self._masks.put(recipe, self._build(*recipe), len(self.texts))
+        toward_ending = self.root.along(state.ending.pieces())
+        if all(map(mask.__getitem__, toward_ending)):
+            return mask
+        return bytes(_set(bytearray(mask), toward_ending, 1))
+
+    def mask_where(self, state: State, accept: Callable[[State], bool]) -> bytes:
         """The mask, less the tokens whose next state `accept` turns down. One token stands for a group of its like."""
-        blocks, banned, complete = self._recipe(state, False)
+
+        def passes(token: int) -> bool:
+            meter.work(1000)
+            following = self.advance(state, token)
+            return following is not None and accept(following)
+
+        blocks, banned, complete = self._recipe(state.term, False)
         bits = 0
         for block in blocks:
-            for group in self.walker.columns.run(block.lexeme)[0].values() if block.bits else ():
-                shortest = self.walker.columns.shortest(group)
-                bits |= group & block.bits if accept(self.advance(state, shortest)) else 0
-        ids = (token for block in blocks for token in block.ids if accept(self.advance(state, token)))
-        return self._build_array([Block(EMPTY, frozenset(ids), bits)], banned, complete)
+            judged = 0
+            for _, group in sorted(block.groups.items(), key=lambda item: item[0].size):
+                group &= ~judged  # a token that is in several groups belongs to its best
+                judged |= group
+                if group and passes(self.columns.token_at(group.bit_length() - 1)):
+                    bits |= group
+        ids = {token for block in blocks for token in block.ids}.union(self.root.along(state.ending.pieces()))
+        flags = _set(bytearray(self.columns.flags(bits)), banned | ids, 0)
+        return bytes(_set(_set(flags, filter(passes, ids), 1), self.eos_ids, complete))
 
-    def _find_recipe(self, state: Term, with_repeats: bool) -> tuple[frozenset[Block], frozenset[int], bool]:
-        blocks, _, suspects = self.walker.walk(state, self.walker.root)
+    @memo
+    def _recipe(self, term: Term, with_repeats: bool) -> Recipe:
+        blocks, _, suspects = self.walker.walk(term, self.root)
         if with_repeats or not suspects:
-            return blocks, NOTHING, state.nullable
-        wide = self._flags(frozenset(block for block in blocks if block.bits))
-        offered = set(filter(wide.__getitem__, suspects)).union(*(suspects & block.ids for block in blocks))
-        return blocks, frozenset(token for token in offered if self.advance(state, token) is EMPTY), state.nullable
+            return Recipe(blocks, frozenset(), term.nullable)
+        offered = set(filter(self._wide_flags(blocks).__getitem__, suspects))
+        offered.update(*[suspects.intersection(block.ids) for block in blocks])
+        banned = [token for token in offered if not self.endings.of(follow_quickly(term, self.texts[token]))]
+        allowance.spend(40 * len(banned))
+        return Recipe(blocks, frozenset(banned), term.nullable)
 
-    def _build_array(self, blocks: Iterable[Block], banned: frozenset[int], complete: bool) -> mx.array:
-        flags = bytearray(self._flags(frozenset(block for block in blocks if block.bits)))
+    def _build(self, blocks: frozenset[Block], banned: frozenset[int], complete: bool) -> bytes:
+        flags = bytearray(self._wide_flags(blocks))
         for block in blocks:
-            for token in block.ids:
-                flags[token] = 1
-        for token in banned:
-            flags[token] = 0
-        for token in self.eos_ids:
-            flags[token] = complete
-        return as_mask(flags)
+            _set(flags, block.ids, 1)
+        return bytes(_set(_set(flags, banned, 0), self.eos_ids, complete))
 
-    def _find_flags(self, blocks: frozenset[Block]) -> bytes:
-        return self.walker.columns.flags(functools.reduce(operator.or_, (block.bits for block in blocks), 0))
+    def _wide_flags(self, blocks: frozenset[Block]) -> bytes:
+        wide = frozenset([block for block in blocks if block.bits])
+        if flags := self._masks.get(wide):
+            return flags
+        meter.work(len(self.texts))
+        bits = functools.reduce(operator.or_, [block.bits for block in wide], 0)
+        return self._masks.put(wide, self.columns.flags(bits), len(self.texts))
 
 
+def _set(flags: bytearray, tokens: Iterable[int], value: int) -> bytearray:
+    for token in tokens:
+        flags[token] = value
+    return flags
+
+
+def follow_quickly(term: Term, text: bytes) -> Term:
+    """Like `follow`. While the bytes stay within the top of a stack the rest is set aside, which saves new states."""
+    tail: Term = EPSILON
+    for byte in text:
+        if term.nullable:
+            term, tail = cat(term, tail), EPSILON
+        if tail is EPSILON and isinstance(term, Cat) and not term.head.nullable and not isinstance(term.head, Or):
+            tail, term = term.tail, term.head
+        term = derive(term, byte)
+    return cat(term, tail)
+
+
+_endings_for = functools.lru_cache(maxsize=8)(Endings)
 _maskers: "weakref.WeakKeyDictionary[Vocabulary, Masker]" = weakref.WeakKeyDictionary()
 
 

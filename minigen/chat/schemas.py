@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from minigen.constraint.kinds import JsonSchema
+from minigen.constraint import JsonSchema
 
 
 def described(schema: Any) -> str:

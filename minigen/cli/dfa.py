@@ -3,12 +3,13 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from minigen.automata import charset
-from minigen.automata.charset import Charset
+from minigen.automata.edges import edges
 from minigen.automata.endings import ANY_BYTES
 from minigen.automata.spelling import Spelled, Style, spelled
-from minigen.automata.terms import EPSILON, Cat, Term, cat, edges
 from minigen.cli import options
+from minigen.core import charset
+from minigen.core.charset import Charset
+from minigen.core.terms import EPSILON, Cat, Term, cat
 from minigen.errors import MinigenError
 
 MAX_RANGES = 8  # in one label

@@ -9,12 +9,12 @@ the only term that nothing matches.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.interned import Interned
-from minigen.core.memo import allowance, memo, meter
+from minigen.core.memo import allowance, memo
 
 
 class Term(metaclass=Interned):
@@ -83,7 +83,7 @@ class Repeat(Term):
         self.min_length = low * body.min_length
 
     def step(self, symbol: int) -> Term:
-        return followed_by(derive(self.body, symbol), self.one_fewer())
+        return cat(derive(self.body, symbol), self.one_fewer())
 
     def first_sets(self) -> Iterable[Charset]:
         return first_sets(self.body)
@@ -102,7 +102,7 @@ class Compound(Term):
     """A sequence or a choice. The next symbol belongs to one of its `fronts`, and the rest of the term waits."""
 
     def step(self, symbol: int) -> Term:
-        return any_of(*[followed_by(derive(head, symbol), tail) for head, tail in fronts(self)])
+        return any_of(*[cat(derive(head, symbol), tail) for head, tail in fronts(self)])
 
     def first_sets(self) -> Iterable[Charset]:
         return [symbols for head, _ in fronts(self) for symbols in first_sets(head)]
@@ -172,41 +172,14 @@ def cat(*terms: Term) -> Term:
     return result
 
 
-def followed_by(term: Term, tail: Term) -> Term:
-    """Like `cat`, but (a|b)c becomes ac|bc, so that choices do not nest ever deeper as a text goes on."""
-    if isinstance(term, Or) and tail is not EPSILON:
-        return any_of(*[cat(option, tail) for option in term.parts])
-    return cat(term, tail)
-
-
 def any_of(*terms: Term) -> Term:
-    options = _distinct_options(terms)
+    # A dict keeps each option once. A set would too, but its order would vary from run to run.
+    options = {option: None for term in terms if term is not EMPTY for option in options_of(term)}
+    if len(lists := [option.options for option in options if isinstance(option, Words)]) > 1:
+        merged = Words(frozenset().union(*lists))
+        options = {merged if isinstance(option, Words) else option: None for option in options}
     if len(options) < 2:
-        return _choice(options)
-    # Options that start alike share their start: ab|ac is a(b|c). Or ambiguity would double them at every symbol.
-    alike: dict[object, list[Term]] = {}
-    for option in options:
-        if isinstance(option, Cat):
-            alike.setdefault(("starts with", option.head), []).append(option)
-        else:
-            alike.setdefault("words" if isinstance(option, Words) else option, []).append(option)
-    return _choice([group[0] if len(group) == 1 else _merged(group) for group in alike.values()])
-
-
-def _merged(group: list[Term]) -> Term:
-    if chains := [term for term in group if isinstance(term, Cat)]:
-        return cat(chains[0].head, _choice(_distinct_options(chain.tail for chain in chains)))
-    return literals(*[word for term in group if isinstance(term, Words) for word in term.options])
-
-
-def _distinct_options(terms: Iterable[Term]) -> list[Term]:
-    """Through a dict, because a set's order would vary from run to run."""
-    return list({option: None for term in terms if term is not EMPTY for option in options_of(term)})
-
-
-def _choice(options: list[Term]) -> Term:
-    if len(options) < 2:
-        return options[0] if options else EMPTY
+        return next(iter(options), EMPTY)
     return ANYTHING if ANYTHING in options else Or(*options)
 
 
@@ -223,23 +196,29 @@ def sequence(term: Term) -> list[Term]:
     return [*parts, term]
 
 
-def fronts(term: Term) -> Iterator[tuple[Term, Term]]:
-    """Each part that the next symbol may belong to, with what follows it. In a?b|c these are a?, b and c."""
+@memo
+def fronts(term: Term) -> list[tuple[Term, Term]]:
+    """Each part that the next symbol may belong to, with what follows it. In a?b|c these are a?, b and c.
+
+    Options that start alike share their front: ab|ac has only a, followed by b|c. Or an ambiguous pattern could
+    double its options at every symbol.
+    """
+    tails: dict[Term, list[Term]] = {}
     waiting, seen = [term], set()
     while waiting:
         term = waiting.pop()
-        if term in seen:
+        if term in seen or term is EPSILON:
             continue
         seen.add(term)
-        if isinstance(term, Or):
-            meter.work(10 * len(term.parts))
-            waiting += reversed(term.parts)
-        elif isinstance(term, Cat):
-            yield term.head, term.tail
-            if term.head.nullable:
-                waiting.append(term.tail)
+        head, tail = (term.head, term.tail) if isinstance(term, Cat) else (term, EPSILON)
+        if isinstance(head, Or):
+            waiting += [cat(option, tail) for option in reversed(head.parts)]
         else:
-            yield term, EPSILON
+            tails.setdefault(head, []).append(tail)
+            if head.nullable:
+                waiting.append(tail)
+    allowance.spend(100 * len(seen))
+    return [(head, any_of(*following)) for head, following in tails.items()]
 
 
 @memo

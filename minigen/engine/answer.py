@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from minigen.automata.masks import masker_for
-from minigen.automata.terms import EMPTY, EPSILON, follow
-from minigen.constraint.kinds import JsonSchema
+from minigen.constraint import JsonSchema
+from minigen.core.terms import EPSILON, follow
 from minigen.core.vocabulary import Vocabulary
 from minigen.engine import loops
 from minigen.engine.budget import Budget
@@ -40,9 +40,9 @@ class Answer:
         if request.constraint:
             self.masker = masker_for(vocabulary)
             self.budget = Budget(self.masker)
-            start = request.constraint._guide(vocabulary, strips_space).start
+            start = self.masker.start(request.constraint._start(strips_space))
             cursor = Cursor() if isinstance(request.constraint, JsonSchema) else None
-            ending = self.masker.endings.of(start)
+            ending = start.ending
             self.trail = [Point(state=start, cursor=cursor, ending=ending)]
             if ending and not self.budget.fits(ending, max_tokens):
                 limit = "max_tokens is" if max_tokens == request.max_tokens else "the context window has room for"
@@ -58,7 +58,7 @@ class Answer:
         """Why the answer is complete, or None. It is derived, so that an interrupted step cannot leave it wrong."""
         last = self.trail[-1]
         hit_stop = self.output.stop_at is not None and last.size == len(self.output.data)
-        if self._chose_end or hit_stop or last.state is EPSILON:
+        if self._chose_end or hit_stop or (last.state and last.state.term is EPSILON):
             return "length" if self._budget_bound else "repetition" if self._cut_a_loop else "stop"
         # A constrained answer gets one more draw at the limit: the end token is free, and tells "stop" from "length".
         return "length" if last.state is None and len(self.trail) > self.max_tokens else None
@@ -80,10 +80,10 @@ class Answer:
             return None
         if self._is_tight(point, position):
             room = self.max_tokens - position - 1
-            return masker.mask_where(state, lambda after: budget.fits(masker.endings.of(after), room))
+            return mx.array(masker.mask_where(state, lambda after: budget.fits(after.ending, room))) > 0  # type: ignore
         # Masking a duplicate's last token would make the model disguise it. Let it be chosen, and then drop it.
         in_list = self.request.stop_loops and point.cursor and point.cursor.arrays() and not point.cursor.in_key
-        return masker.mask(state, with_repeats=bool(in_list) and position not in self._refusals)
+        return mx.array(masker.mask(state, with_repeats=bool(in_list) and position not in self._refusals)) > 0  # type: ignore
 
     def _is_tight(self, point: Point, position: int) -> bool:
         """Whether to offer only the tokens that fit. That mask is costly, so it waits until the budget has bound."""
@@ -104,7 +104,7 @@ class Answer:
             return False
         text = bytes(self.output.data[: last.size]) + self.vocabulary.tokens[token]
         point = last.then(token, text, self.masker)
-        if point.state is EMPTY:
+        if self.masker and not point.state:
             self._refuse_duplicate(text)
             return False
         if self.budget and not last.forced and not self.budget.fits(point.ending, self.max_tokens - position - 1):
@@ -166,7 +166,7 @@ class Answer:
         index = bisect.bisect_right(self.trail, offset, key=lambda point: point.size) - 1
         point, text = self.trail[index], bytes(self.output.data[:offset]) + closer
         assert self.masker and self.budget and point.state and point.cursor
-        ending = self.masker.endings.of(follow(point.state, text[point.size :]))
+        ending = self.masker.endings.of(follow(point.state.term, text[point.size :]))
         if not ending or point.cursor.advance(text, point.size).string_start is not None:
             return False
         forced = self.budget.spell(text[point.size :])

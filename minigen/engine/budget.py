@@ -6,16 +6,16 @@ ending does not, so an answer can always be completed. Far from the limit, the c
 
 import functools
 
-from minigen.automata.endings import Ending
 from minigen.automata.masks import Masker
+from minigen.automata.ropes import Rope
 
 
 class Budget:
     def __init__(self, masker: Masker) -> None:
-        self._walker = masker.walker
+        self._walker = masker.walker.lexemes
         self.spell = functools.lru_cache(maxsize=64)(self._spell)
 
-    def fits(self, ending: Ending | None, room: int) -> bool:
+    def fits(self, ending: Rope | None, room: int) -> bool:
         if ending is None or ending.size > room * self._walker.longest:
             return False
         return ending.size <= room or len(self.spell(ending.text())) <= room  # each of its bytes has a token

@@ -8,8 +8,8 @@ guess keeps a hit rate for its request, and a draft stops where the chance of ge
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minigen.automata.terms import EMPTY, EPSILON, Term, derive
-from minigen.automata.walks import first_bytes
+from minigen.automata.edges import first_bytes
+from minigen.core.terms import EMPTY, EPSILON, Term, derive
 from minigen.engine.answer import Answer
 from minigen.engine.trail import Point
 
@@ -46,7 +46,7 @@ class Drafter:
             guess, point = found
             self._guesses.append(guess)
             chance *= self._hits[guess.kind] / self._tries[guess.kind]
-            if chance < (MIN_LATER_CHANCE if draft else MIN_CHANCE) or point.state is EPSILON:
+            if chance < (MIN_LATER_CHANCE if draft else MIN_CHANCE) or (point.state and point.state.term is EPSILON):
                 break
             draft.append(point)
             text += answer.vocabulary.tokens[guess.token]
@@ -63,7 +63,7 @@ class Drafter:
         for guess in self._candidates(trail):
             if guess.token < len(pieces) and pieces[guess.token]:
                 point = trail[-1].then(guess.token, text + pieces[guess.token], self._answer.masker)
-                if point.state is not EMPTY:
+                if point.state or not self._answer.masker:
                     return guess, point
         return None
 
@@ -72,7 +72,7 @@ class Drafter:
         yield from (Guess(token, FORCED) for token in trail[-1].forced[:1])
         copied = self._copied(self._prompt + "".join([chr(point.token) for point in trail[1:]]))
         state = trail[-1].state
-        forced = _forced_text(state) if state else b""
+        forced = _forced_text(state.term) if state else b""
         if forced and self._answer.budget:
             # An earlier copy shows how the model likes to cut the same text into tokens.
             yield from (Guess(guess.token, FORCED) for guess in copied if guess.kind > 1)

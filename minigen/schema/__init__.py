@@ -1,4 +1,5 @@
-"""From a JSON Schema to a term, in two stages: `keywords` says what is valid, and `grammar` how to write it.
+"""From a JSON Schema to a term, in two stages: `keywords` says what is valid, and `values` how to write it.
 
-Reading order: logic, strings, formats, numbers, document, keywords, layout, grammar, classes.
+What is valid: formulas, logic, strings, formats, numbers, digits, document, intent, keywords, classes.
+How it is written: branches, layout, unique, values.
 """

@@ -1,12 +1,18 @@
-"""The schema of a Pydantic class, without importing Pydantic."""
+"""The schema of a Python type. Pydantic is imported only here, and only once a caller has passed a type."""
 
-import inspect
+import json
 import re
+import typing
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
+from minigen.errors import ConstraintError
 from minigen.schema.formats import LOCAL_DATE_TIME
 
+NUMERAL = "x-numeral"  # a keyword of this module's own: the schema of the number that a string spells
+ONE_SPELLING = r"^(?!-0$)-?\d+(\.\d*[1-9])?$"  # or "1" and "1.0" would become one key
+FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
 BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 BOUNDS["multiple_of"] = "multipleOf"
 HOST_AND_PORT = r"([a-z0-9]+(-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(-[a-z0-9]+)*(:\d{1,4})?"
@@ -14,12 +20,37 @@ HOST_AND_PORT = r"([a-z0-9]+(-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(-[a-z0-9]+)*(:\d{1,4
 Json = dict[str, Any]
 
 
-def schema_of(model: Any) -> Any:
+class Described(NamedTuple):
+    schema: Any
+    parse: Callable[[str], Any]
+
+
+def is_type(schema: Any) -> bool:
+    is_annotation = typing.get_origin(schema) or type(schema).__module__.startswith(("typing", "pydantic"))
+    return isinstance(schema, type) or hasattr(schema, "model_json_schema") or bool(is_annotation)
+
+
+def describe(kind: Any) -> Described:
+    try:
+        if hasattr(kind, "model_json_schema") and not hasattr(kind, "__pydantic_validator__"):
+            return Described(kind.model_json_schema(), getattr(kind, "model_validate_json", json.loads))
+        import pydantic
+
+        if hasattr(kind, "model_json_schema"):
+            return Described(kind.model_json_schema(schema_generator=_generator()), kind.model_validate_json)
+        adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
+        return Described(adapter.json_schema(schema_generator=_generator()), adapter.validate_json)
+    except Exception as error:
+        if isinstance(error, ImportError) and error.name == "pydantic":
+            raise ConstraintError(f"to use the type {kind!r:.60} as a schema, run: pip install pydantic") from None
+        raise ConstraintError(f"{kind!r:.60} has no JSON Schema: {error}") from error
+
+
+def _generator() -> Any:
     """Pydantic describes some types more loosely than it validates them, so its generator is taught the rest."""
-    parameter = inspect.signature(model.model_json_schema).parameters.get("schema_generator")
-    base: Any = parameter and parameter.default
-    if not hasattr(base, "decimal_schema"):
-        return model.model_json_schema()
+    from pydantic.json_schema import GenerateJsonSchema
+
+    base: Any = GenerateJsonSchema
 
     class Generator(base):
         def generate_inner(self, field: Any) -> Json:
@@ -49,30 +80,53 @@ def schema_of(model: Any) -> Any:
             web = {"pattern": f"^({schemes})://{HOST_AND_PORT}([/?#].*)?$"} if "http" in schemes else {}
             return super().url_schema(field) | web
 
-        def dict_schema(self, field: Any) -> Json:
-            keys = _keys(field.get("keys_schema", {}))
-            return super().dict_schema(field) | ({"propertyNames": keys} if keys else {})
+        def str_schema(self, field: Any) -> Json:
+            pattern = field.get("pattern")
+            flags = "".join(letter for flag, letter in FLAGS.items() if getattr(pattern, "flags", 0) & flag)
+            return super().str_schema(field) | ({"pattern": f"(?{flags}){pattern.pattern}"} if flags else {})
 
-    return model.model_json_schema(schema_generator=Generator)
+        def chain_schema(self, field: Any) -> Json:
+            """A pattern around a union or a validator is a later step of a chain, and Pydantic shows only the first."""
+            checks = [step["schema"] for step in field["steps"][1:] if step.get("schema", {}).get("type") == "str"]
+            schema = super().chain_schema(field)
+            return {"allOf": [schema, *map(self.str_schema, checks)]} if checks else schema
+
+        def dict_schema(self, field: Any) -> Json:
+            keys = self.as_key(self.generate_inner(field["keys_schema"]), field) if "keys_schema" in field else True
+            return super().dict_schema(field) | ({"propertyNames": keys} if keys is not True else {})
+
+        def as_key(self, schema: Json, field: Any) -> Json | bool:
+            """JSON's keys are strings, which Pydantic parses as the type of a dict's keys."""
+            if "$ref" in schema:
+                schema = self.get_schema_from_definitions(schema["$ref"]) or {}
+            if "anyOf" in schema and "type" not in schema:
+                return {"anyOf": [self.as_key(option | _bounds(schema), field) for option in schema["anyOf"]]}
+            if "enum" in schema or "const" in schema or schema.get("type") == "boolean":
+                values = [schema["const"]] if "const" in schema else schema.get("enum", [True, False])
+                texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+                return {"enum": [text for text in texts if _is_key(text, field["keys_schema"])]}
+            if schema.get("type") in ("integer", "number"):
+                return {"pattern": ONE_SPELLING, NUMERAL: schema}
+            return schema or True
+
+    return Generator
+
+
+def _is_key(text: str, keys: Any) -> bool:
+    """Which constants Pydantic reads from a key varies with their type, so ask it."""
+    from pydantic_core import SchemaError, SchemaValidator, ValidationError, core_schema
+
+    try:
+        SchemaValidator(core_schema.dict_schema(keys)).validate_json(json.dumps({text: None}))
+    except (SchemaError, ValidationError) as error:
+        return isinstance(error, SchemaError)  # it refers to a definition, as an enum that is used twice does
+    return True
 
 
 def _bounds(field: Json) -> Json:
-    given = {keyword: field.get(name) for name, keyword in BOUNDS.items()}
-    return {keyword: float(bound) for keyword, bound in given.items() if isinstance(bound, int | float | Decimal)}
-
-
-def _keys(field: Json) -> Json | None:
-    """JSON's keys are strings, which Pydantic parses as the type of a dict's keys."""
-    if field.get("type") == "bool":
-        return {"enum": ["true", "false"]}
-    if field.get("type") == "enum":
-        return {"enum": [str(member.value) for member in field["members"]]}
-    if field.get("type") not in ("int", "float"):
-        return None
-    lowest: Any = field.get("ge", field.get("gt", -1))
-    zero_or_sign = "0|-?" if lowest < 0 else "0|" if field.get("ge") == 0 else ""
-    fraction = r"(\.\d{1,15})?" if field["type"] == "float" else ""
-    return {"pattern": rf"^({zero_or_sign}[1-9]\d{{0,17}}){fraction}$"}
+    given = {keyword: field.get(name, field.get(keyword)) for name, keyword in BOUNDS.items()}
+    bounds = {keyword: bound for keyword, bound in given.items() if isinstance(bound, int | float | Decimal)}
+    return {keyword: float(bound) if isinstance(bound, Decimal) else bound for keyword, bound in bounds.items()}
 
 
 def _decimal(field: Json) -> Json:

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 
-from minigen.automata import charset
-from minigen.automata.cache import allowance, memo
-from minigen.automata.charset import Charset
-from minigen.automata.terms import ANYTHING, EMPTY, Hinted, Term, all_of, cat, chars, derive, exactly, follow, literals
+from minigen.automata.boolean import all_of
+from minigen.automata.lazy import Hinted
+from minigen.core import charset
+from minigen.core.charset import Charset
+from minigen.core.memo import allowance, memo, meter
+from minigen.core.terms import ANYTHING, EMPTY, Term, cat, chars, derive, exactly, follow, literals
 
 MAX_REMAINDERS = 100  # a factor with more is large
 SYMBOLS = "0123456789.-"
@@ -34,6 +36,9 @@ class NotBefore(Term):
     def first_sets(self) -> Iterable[Charset]:
         return charset.of(self.text[0]), charset.span(ord(self.text[0]), ord("9"))
 
+    def __str__(self) -> str:
+        return f"<from {self.text}>"
+
 
 class Remainder(Term):
     """Multiples of modulus / 10**places, by long division. After the point, `places` counts down."""
@@ -52,6 +57,9 @@ class Remainder(Term):
 
     def first_sets(self) -> Iterable[Charset]:
         return map(charset.of, SYMBOLS)
+
+    def __str__(self) -> str:
+        return f"<{self.remainder} mod {self.modulus}>"
 
 
 def long_division(factor: Decimal) -> Remainder:
@@ -97,6 +105,7 @@ class Multiples(Hinted):
 
     def _round_up(self, number: bytes) -> bytes | None:
         """The next multiple, away from zero, that has the same shape."""
+        meter.work(500)
         shape = number.translate(SHAPE)
         places = len(shape.partition(b".")[2])
         stride, *avoided = (_stride(factor, places) for factor in (self.factor, *self.avoided))
@@ -122,6 +131,7 @@ def _lowest_of_each_shape(term: Term) -> list[bytes]:
     lowest: dict[bytes, bytes] = {}
     layer = {(term, b""): b""}
     while layer:
+        meter.work(300 * len(layer))
         following: dict[tuple[Term, bytes], bytes] = {}
         for (state, shape), text in layer.items():
             if state.nullable:

@@ -20,7 +20,11 @@ class Place(NamedTuple):
     base: str
 
     def error(self, problem: str) -> ConstraintError:
-        return ConstraintError(f"{problem} at #{self.pointer}")
+        return ConstraintError(f"{problem} at {self}")
+
+    def __str__(self) -> str:
+        """The pointer, with any character escaped that a terminal might obey."""
+        return "#" + "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in self.pointer)
 
 
 class Document:

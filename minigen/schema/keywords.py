@@ -1,4 +1,4 @@
-"""The keywords of JSON Schema, drafts 4 to 2020-12, each read into the formulas of `logic.py`.
+"""The keywords of JSON Schema, drafts 4 to 2020-12, each read into a formula over the facts of `logic.py`.
 
 Every subschema that can apply is read once, when the constraint is built. So whatever is malformed or cannot be
 enforced is refused then, with its JSON pointer, and never in the middle of an answer.
@@ -6,22 +6,27 @@ enforced is refused then, with its JSON pointer, and never in the middle of an a
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from minigen.automata.pattern import Lean, parse_ecma
-from minigen.automata.terms import ANYTHING, EMPTY, Term, Words, all_of, any_of, literals, negate
 from minigen.errors import ConstraintError
+from minigen.schema import intent
+from minigen.schema.branches import exactly_one
+from minigen.schema.classes import NUMERAL
 from minigen.schema.document import Document, Place
 from minigen.schema.formats import FORMATS
-from minigen.schema.logic import TYPES, UNIQUE, UNKNOWN, Declares, Key, Subschema, at_least, every, has
+from minigen.schema.formulas import FALSE, TRUE, UNKNOWN, Constants, Formula, and_, not_, or_
+from minigen.schema.logic import TYPES, Declares, ExactlyOne, Key, Member, Subschema, at_least, every, has
 from minigen.schema.numbers import INTEGER, Above, MultipleOf, canonical, to_decimal
-from minigen.schema.strings import Format, MinLength, Pattern, constant
+from minigen.schema.strings import Format, MinLength, Numeral, Pattern
+from minigen.schema.unique import UNIQUE
 
 MAX_SUBSCHEMAS = 50_000
 MAX_JSON_DEPTH = 900  # a little below what the JSON parser of any supported Python can read
-MAX_LOGIC_DEPTH = 64  # of $ref, allOf and the like on one value; arrays and objects may nest without limit
+MAX_LOGIC_DEPTH = 64  # of $ref, allOf and the like on one value
 MAX_ONE_OF = 500
+MAX_ONE_OF_OBJECTS = 5000
 
 # The drafts that know a keyword. It is enforced in any draft, but elsewhere a validator may ignore it.
 KNOWN_IN = dict.fromkeys(["const", "contains", "propertyNames"], range(6, 2021)) | {"if": range(7, 2021)}
@@ -30,32 +35,36 @@ KNOWN_IN |= {"prefixItems": range(2020, 2021), "dependencies": range(4, 8)}
 APPLY_IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 REFUSED = {"$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"}
 
-Formulas = dict[str, Term]  # by type, as in a Subschema
-EVERYTHING: Formulas = dict.fromkeys(TYPES, ANYTHING)
+Formulas = dict[str, Formula]  # by type, as in a Subschema
+EVERYTHING: Formulas = dict.fromkeys(TYPES, TRUE)
 
 
 class Reader:
-    """One method for each keyword. It gets the keyword's place and its schema's, and returns formulas."""
+    """One method for each keyword. It gets the keyword's place and its schema's, and returns formulas.
 
-    def __init__(self, schema: Any) -> None:
+    Unless `literally`, a schema is read as its author means it. `of_pydantic` says that `classes.py` wrote it.
+    """
+
+    def __init__(self, schema: Any, literally: bool, of_pydantic: bool) -> None:
+        self.literally, self.of_pydantic = literally, of_pydantic
         self.document = Document(schema)
         self.draft = self.document.draft or 2020
-        self.unique_at: list[str] = []
+        self.unique_at: list[Place] = []
         self.subschemas: dict[str, tuple[Place, Subschema]] = {}
         self._waiting: list[Place] = []
         self._reading: list[str] = []
         self._done: set[str] = set()
 
-    def read(self) -> Term:
+    def read(self) -> Formula:
         root = self.later(self.document.root)
         while self._waiting:
             self.now(self._waiting.pop())
         return root
 
-    def later(self, place: Place) -> Term:
+    def later(self, place: Place) -> Formula:
         """A member's schema. Reading it can wait, which allows recursion and keeps the stack flat."""
         if isinstance(place.value, bool) or place.value == {}:
-            return EMPTY if place.value is False else ANYTHING
+            return FALSE if place.value is False else TRUE
         if place.pointer not in self.subschemas:
             if len(self.subschemas) == MAX_SUBSCHEMAS:
                 raise place.error(f"the schema has more than {MAX_SUBSCHEMAS} subschemas")
@@ -69,7 +78,7 @@ class Reader:
         """A schema that applies to the value at hand."""
         subschema = self.later(place)
         if not isinstance(subschema, Subschema):
-            return EVERYTHING if subschema is ANYTHING else {}
+            return EVERYTHING if subschema is TRUE else {}
         if place.pointer not in self._done:
             if place.pointer in self._reading:
                 raise place.error("$ref leads back to the same schema for the same value")
@@ -77,6 +86,8 @@ class Reader:
                 raise place.error(f"$ref, allOf and the like nest more than {MAX_LOGIC_DEPTH} deep")
             self._reading.append(place.pointer)
             subschema.formulas = self._read_keywords(place)
+            if not self.literally:
+                self._read_intent(place, subschema)
             self._done.add(self._reading.pop())
         return subschema.formulas
 
@@ -87,9 +98,30 @@ class Reader:
                 formulas = KEYWORDS[keyword](self, self.document.child(schema, keyword), schema)
                 beside_ref = self.draft < 2019 and "$ref" in schema.value and keyword != "$ref"
                 if beside_ref or self.draft not in KNOWN_IN.get(keyword, [self.draft]):
-                    formulas = {kind: any_of(formulas.get(kind, EMPTY), UNKNOWN) for kind in TYPES}
+                    formulas = {kind: or_(formulas.get(kind, FALSE), UNKNOWN) for kind in TYPES}
                 found.append(formulas)
         return _all(found)
+
+    def _read_intent(self, schema: Place, subschema: Subschema) -> None:
+        if schema.value.keys().isdisjoint(["type", "enum", "const"]):
+            parts = [intent.spoken_of(schema.value), *self._intents_under(schema, "$ref")]
+            parts += self._intents_under(schema, "allOf")
+            alternatives = (self._intents_under(schema, keyword) for keyword in ("anyOf", "oneOf"))
+            subschema.intent = intent.of_all(*parts, *[intent.of_some(*options) for options in alternatives])
+        else:
+            kinds = frozenset(kind for kind, formula in subschema.formulas.items() if formula is not FALSE)
+            subschema.intent = intent.Intent(kinds, stated=True)
+        if schema.value.get("nullable") is True and not self.document.draft:  # OpenAPI's keyword
+            subschema.formulas = subschema.formulas | {"null": TRUE}
+            subschema.intent = intent.of_some(subschema.intent, intent.Intent(frozenset(["null"])))
+
+    def _intents_under(self, schema: Place, keyword: str) -> list[intent.Intent]:
+        if keyword not in schema.value:
+            return []
+        place = self.document.child(schema, keyword)
+        places = [self.document.resolve(place)] if keyword == "$ref" else self.each(place, list).values()
+        found = [self.later(place) for place in places if place.value is not False]
+        return [part.intent if isinstance(part, Subschema) else intent.NO_INTENT for part in found]
 
     def each(self, place: Place, container: type) -> dict[Any, Place]:
         value = _expect(place, container, "expected an object" if container is dict else "expected an array")
@@ -105,14 +137,17 @@ class Reader:
         for name in names:
             if name not in (*TYPES, "integer"):
                 raise place.error(f"{name!r} is not a JSON type")
-        return ({"number": INTEGER} if "integer" in names else {}) | {name: ANYTHING for name in TYPES if name in names}
+        return ({"number": INTEGER} if "integer" in names else {}) | {name: TRUE for name in TYPES if name in names}
 
     def enum(self, place: Place, _: Place) -> Formulas:
-        return _any([_constant(value, place) for value in _expect(place, list, "enum must be an array")])
+        values = _expect(place, list, "enum must be an array")
+        texts = frozenset(_text(value, place) for value in values if isinstance(value, str))
+        others = [_constant(value, place) for value in values if not isinstance(value, str)]
+        return _any([{"string": Constants(texts) if texts else FALSE}, *others])
 
     def one_of(self, place: Place, _: Place) -> Formulas:
         branches = [self.now(branch) for branch in self.each(place, list).values()]
-        return {kind: _exactly_one([branch[kind] for branch in branches if kind in branch], place) for kind in TYPES}
+        return {kind: _exactly_one([branch.get(kind, FALSE) for branch in branches], kind, place) for kind in TYPES}
 
     def conditional(self, place: Place, schema: Place) -> Formulas:
         if "then" not in schema.value and "else" not in schema.value:
@@ -123,12 +158,14 @@ class Reader:
 
     def reference(self, place: Place, _: Place) -> Formulas:
         _expect(place, str, "$ref must be a string")
+        for pointer in self._reading:
+            self.subschemas[pointer][1].has_ref = True
         return self.now(self.document.resolve(place))
 
     def unevaluated(self, place: Place, schema: Place) -> Formulas:
         """With nothing else to evaluate members, these mean additionalProperties and additionalItems."""
         keyword = place.pointer.rpartition("/")[2]
-        if keyword.startswith("unevaluated") and self.later(place) is ANYTHING:
+        if keyword.startswith("unevaluated") and self.later(place) is TRUE:
             return EVERYTHING
         if keyword.startswith("$") or not schema.value.keys().isdisjoint([*APPLY_IN_PLACE, "contains"]):
             raise place.error(f"{keyword} is not supported here")
@@ -138,7 +175,7 @@ class Reader:
         if not isinstance(items, list) or (items and "additionalItems" in schema.value):
             return EVERYTHING
         prefix = items or self.each(self.sibling(schema, "prefixItems", []), list)
-        return _only("array", any_of(self.items_from(len(prefix), place), UNKNOWN))
+        return _only("array", or_(self.items_from(len(prefix), place), UNKNOWN))
 
     # Numbers and strings
 
@@ -150,7 +187,7 @@ class Reader:
         exclusive = exclusive or schema.value.get("exclusive" + keyword.capitalize()) is True
         lower = keyword.endswith("inimum")
         above = Above(_number(place), exclusive == lower)
-        return _only("number", above if lower else negate(above))
+        return _only("number", above if lower else not_(above))
 
     def multiple_of(self, place: Place, _: Place) -> Formulas:
         if _number(place) <= 0:
@@ -161,10 +198,22 @@ class Reader:
         name = _expect(place, str, "format must be a string")
         return _only("string", Format(name)) if name in FORMATS else EVERYTHING
 
+    def pattern(self, source: Any, place: Place) -> Formula:
+        try:
+            parse_ecma(_text(source, place), Lean.SURELY)
+        except ConstraintError as error:
+            raise place.error(f"pattern: {error}") from None
+        if (self.of_pydantic or not self.literally) and (sign := intent.foreign_class_syntax(source, self.of_pydantic)):
+            raise place.error(f"pattern: {sign!r} means different things to different validators; spell it out")
+        return Pattern(source)
+
+    def numeral(self, place: Place, _: Place) -> Formulas:
+        return _only("string", Numeral(self.later(place))) if self.of_pydantic else EVERYTHING
+
     # Arrays
 
     def prefix_items(self, place: Place, _: Place) -> Formulas:
-        return _only("array", every({index: self.later(item) for index, item in self.each(place, list).items()}))
+        return _only("array", _members({index: self.later(item) for index, item in self.each(place, list).items()}))
 
     def items(self, place: Place, schema: Place) -> Formulas:
         if isinstance(place.value, list):
@@ -173,53 +222,53 @@ class Reader:
         prefix = self.each(self.sibling(schema, "prefixItems", []), list) if self.draft == 2020 else {}
         return _only("array", self.items_from(len(prefix), place))
 
-    def items_from(self, start: int, place: Place) -> Term:
-        return every(dict.fromkeys(range(start), ANYTHING), self.later(place))
+    def items_from(self, start: int, place: Place) -> Formula:
+        return every(self.later(place), skipped=tuple(range(start)))
 
     def contains(self, place: Place, schema: Place) -> Formulas:
         item = self.later(place)
         counted = at_least(_count(self.sibling(schema, "minContains", 1)), item)
         if "maxContains" in schema.value:
-            counted = all_of(counted, negate(at_least(_count(self.document.child(schema, "maxContains")) + 1, item)))
-        return _only("array", counted if self.draft >= 2019 else all_of(at_least(1, item), any_of(counted, UNKNOWN)))
+            counted = and_(counted, not_(at_least(_count(self.document.child(schema, "maxContains")) + 1, item)))
+        return _only("array", counted if self.draft >= 2019 else and_(at_least(1, item), or_(counted, UNKNOWN)))
 
     def unique_items(self, place: Place, _: Place) -> Formulas:
         if not _expect(place, bool, "uniqueItems must be true or false"):
             return EVERYTHING
-        self.unique_at.append(place.pointer)
+        self.unique_at.append(place)
         return _only("array", UNIQUE)
 
     # Objects
 
     def properties(self, place: Place, _: Place) -> Formulas:
         named = {_text(key, place): self.later(child) for key, child in self.each(place, dict).items()}
-        return _only("object", all_of(Declares("properties", tuple(named)), every(dict(named.items()))))
+        return _only("object", and_(Declares("properties", tuple(named)), _members(named)))
 
     def pattern_properties(self, place: Place, _: Place) -> Formulas:
         patterns = self.each(place, dict)
-        rules = [every({}, self.later(child), _pattern(source, child)) for source, child in patterns.items()]
-        return _only("object", all_of(Declares("patternProperties", tuple(patterns)), *rules))
+        rules = [every(self.later(child), self.pattern(source, child)) for source, child in patterns.items()]
+        return _only("object", and_(Declares("patternProperties", tuple(patterns)), *rules))
 
     def other_properties(self, place: Place, schema: Place) -> Formulas:
         named, patterns = (
             self.each(self.sibling(schema, key, {}), dict) for key in ("properties", "patternProperties")
         )
-        unmatched = negate(any_of(*map(Pattern, patterns)))
+        unmatched = not_(or_(*map(Pattern, patterns)))
         others = self.later(place)
-        rule = ANYTHING if others is ANYTHING else every(dict.fromkeys(named, ANYTHING), others, unmatched)
-        return _only("object", rule if others is EMPTY else all_of(Declares("additionalProperties", ()), rule))
+        rule = TRUE if others is TRUE else every(others, unmatched, tuple(named))
+        return _only("object", rule if others is FALSE else and_(Declares("additionalProperties", ()), rule))
 
     def required(self, place: Place, _: Place) -> Formulas:
         keys = [_text(key.value, key) for key in self.each(place, list).values()]
-        return _only("object", all_of(Declares("required", tuple(keys)), *map(has, keys)))
+        return _only("object", and_(Declares("required", tuple(keys)), *map(has, keys)))
 
     def dependencies(self, place: Place, schema: Place) -> Formulas:
         rules = []
         for key, child in self.each(place, dict).items():
             needed = self.required(child, schema) if isinstance(child.value, list) else self.now(child)
-            present = all_of(Declares("required", (_text(key, place),)), has(key), needed.get("object", EMPTY))
-            rules.append(any_of(negate(has(key)), present))
-        return _only("object", all_of(*rules))
+            present = and_(Declares("required", (_text(key, place),)), has(key), needed.get("object", FALSE))
+            rules.append(or_(not_(has(key)), present))
+        return _only("object", and_(*rules))
 
 
 KEYWORDS: dict[str, Callable[[Reader, Place, Place], Formulas]] = {
@@ -236,27 +285,28 @@ KEYWORDS: dict[str, Callable[[Reader, Place, Place], Formulas]] = {
     **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], Reader.bound),
     "multipleOf": Reader.multiple_of,
     "minLength": lambda _, place, __: _only("string", MinLength(_count(place))),
-    "maxLength": lambda _, place, __: _only("string", negate(MinLength(_count(place) + 1))),
-    "pattern": lambda _, place, __: _only("string", _pattern(place.value, place)),
+    "maxLength": lambda _, place, __: _only("string", not_(MinLength(_count(place) + 1))),
+    "pattern": lambda reader, place, _: _only("string", reader.pattern(place.value, place)),
+    NUMERAL: Reader.numeral,
     "format": Reader.format,
     "prefixItems": Reader.prefix_items,
     "items": Reader.items,
     "contains": Reader.contains,
     "uniqueItems": Reader.unique_items,
     "minItems": lambda _, place, __: _only("array", at_least(_count(place))),
-    "maxItems": lambda _, place, __: _only("array", negate(at_least(_count(place) + 1))),
+    "maxItems": lambda _, place, __: _only("array", not_(at_least(_count(place) + 1))),
     "properties": Reader.properties,
     "patternProperties": Reader.pattern_properties,
     "additionalProperties": Reader.other_properties,
-    "propertyNames": lambda reader, place, _: _only("object", every({}, EMPTY, negate(reader.later(place)))),
+    "propertyNames": lambda reader, place, _: _only("object", every(FALSE, not_(reader.later(place)))),
     "required": Reader.required,
     "minProperties": lambda _, place, __: _only("object", at_least(_count(place))),
-    "maxProperties": lambda _, place, __: _only("object", negate(at_least(_count(place) + 1))),
+    "maxProperties": lambda _, place, __: _only("object", not_(at_least(_count(place) + 1))),
     **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], Reader.dependencies),
 }
 
 
-def _only(kind: str, formula: Term) -> Formulas:
+def _only(kind: str, formula: Formula) -> Formulas:
     """A keyword about one type says nothing of the others."""
     return EVERYTHING | {kind: formula}
 
@@ -265,45 +315,57 @@ def _all(parts: list[Formulas]) -> Formulas:
     if len(parts) == 1:
         return parts[0]
     kinds = set(TYPES).intersection(*parts)
-    return {kind: all_of(*[part[kind] for part in parts]) for kind in kinds}
+    return {kind: and_(*[part[kind] for part in parts]) for kind in kinds}
 
 
 def _any(parts: list[Formulas]) -> Formulas:
-    return {kind: any_of(*[part[kind] for part in parts if kind in part]) for kind in set().union(*parts)}
+    return {kind: or_(*[part[kind] for part in parts if kind in part]) for kind in set().union(*parts)}
 
 
 def _not(formulas: Formulas) -> Formulas:
-    return {kind: negate(formulas.get(kind, EMPTY)) for kind in TYPES}
+    return {kind: not_(formulas.get(kind, FALSE)) for kind in TYPES}
 
 
-def _exactly_one(branches: list[Term], place: Place) -> Term:
-    branches = [branch for branch in branches if branch is not EMPTY]
-    listed = [word for branch in branches if isinstance(branch, Words) for word in branch.options]
-    if all(isinstance(branch, Words) for branch in branches) and len(set(listed)) == len(listed):
-        return any_of(*branches)
-    if len(branches) > MAX_ONE_OF:
-        raise place.error(f"oneOf has more than {MAX_ONE_OF} branches of one type")
-    rivals = list(map(negate, branches))
-    return any_of(*(all_of(branch, *rivals[:index], *rivals[index + 1 :]) for index, branch in enumerate(branches)))
+def _exactly_one(branches: list[Formula], kind: str, place: Place) -> Formula:
+    branches = [branch for branch in branches if branch is not FALSE]
+    lists = [branch.texts for branch in branches if isinstance(branch, Constants)]
+    are_disjoint_lists = len(lists) == len(branches) and len(frozenset().union(*lists)) == sum(map(len, lists))
+    if are_disjoint_lists or len(branches) == 1:
+        return or_(*branches)
+    if branches.count(TRUE) > 1:  # as where the branches speak only of other types
+        return FALSE
+    limit = MAX_ONE_OF_OBJECTS if kind == "object" else MAX_ONE_OF
+    if len(branches) > limit:
+        raise place.error(f"oneOf has more than {limit} branches of type {kind}")
+    return ExactlyOne(*branches) if kind == "object" else exactly_one(branches, [None] * len(branches))
+
+
+def _members(schemas: Mapping[Any, Formula]) -> Formula:
+    return and_(*[Member(key, schema, True) for key, schema in schemas.items()])
+
+
+def _one(text: str) -> Formula:
+    return Constants(frozenset([text]))
 
 
 def _constant(value: Any, place: Place) -> Formulas:
     if value is None:
-        return {"null": ANYTHING}
+        return {"null": TRUE}
     if isinstance(value, bool):
-        return {"boolean": literals(str(value).lower())}
+        return {"boolean": _one(str(value).lower())}
     if isinstance(value, str):
-        return {"string": constant(_text(value, place))}
+        return {"string": _one(_text(value, place))}
     if not isinstance(value, list | dict):
-        return {"number": literals(canonical(_number(place._replace(value=value))))}
-    members: dict[Key, Term] = {}
+        return {"number": _one(canonical(_number(place._replace(value=value))))}
+    members: dict[Key, Formula] = {}
     for key, member in enumerate(value) if isinstance(value, list) else value.items():
         members[key] = subschema = Subschema(object())
         subschema.formulas = _constant(member, place)
+    exactly_these = and_(_members(members), every(FALSE, skipped=tuple(members)))
     if isinstance(value, list):
-        return {"array": all_of(every(members, EMPTY), at_least(len(value)))}
+        return {"array": and_(exactly_these, at_least(len(value)))}
     keys = tuple(_text(key, place) for key in value)
-    return {"object": all_of(Declares("properties", keys), every(members, EMPTY), *map(has, keys))}
+    return {"object": and_(Declares("properties", keys), exactly_these, *map(has, keys))}
 
 
 def _expect(place: Place, kind: type, problem: str) -> Any:
@@ -328,11 +390,3 @@ def _count(place: Place) -> int:
     if _number(place) < 0 or place.value != math.floor(place.value):
         raise place.error(f"expected a whole number of 0 or more, not {place.value}")
     return min(int(place.value), 2**53)
-
-
-def _pattern(source: Any, place: Place) -> Term:
-    try:
-        parse_ecma(_text(source, place), Lean.SURELY)
-    except ConstraintError as error:
-        raise place.error(f"pattern: {error}") from None
-    return Pattern(source)

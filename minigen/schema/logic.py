@@ -1,17 +1,31 @@
-"""What a schema means: for each type of JSON value, a boolean formula over a few kinds of fact.
+"""What a schema means: for each type of JSON value, a formula over a few kinds of fact.
 
-Formulas are terms, with ANYTHING for true and EMPTY for false, so `allOf`, `anyOf` and `not` are `all_of`, `any_of`
-and `negate`. A formula is exact. Only later is each fact, negated or not, narrowed to the texts that are generated,
-which is why negation never lets an invalid text in.
+A formula is exact. Only later is each fact, negated or not, narrowed to the texts that are generated, which is why
+negation never lets an invalid text in.
 
-Arrays and objects need one fact between them: "at least n members pass this test". `outcomes` takes a formula's
-derivative by a member, just as `derive` takes a pattern's by a character.
+Arrays and objects share two facts, `Member` and `AtLeast`. `outcomes` takes a formula's derivative by a member, just
+as `derive` takes a pattern's by a character. It touches only the rules that speak of that member, and settles what
+they say of it for good, so independent rules cost their sum.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
-from minigen.automata.cache import memo
-from minigen.automata.terms import ANYTHING, EMPTY, And, Combination, Not, Or, Term, all_of, any_of, negate, parts_of
+from minigen.core.memo import memo
+from minigen.schema.formulas import (
+    FALSE,
+    TRUE,
+    UNKNOWN,
+    Fact,
+    Formula,
+    Not,
+    and_,
+    conjuncts,
+    facts,
+    not_,
+    rewrite,
+    signed,
+)
+from minigen.schema.intent import NO_INTENT
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
 MAX_OUTCOMES = 24
@@ -19,151 +33,174 @@ MAX_OUTCOMES = 24
 Key = str | int | None  # a property's name, an item's index, or None for a key that no rule names
 
 
-class Subschema(Term):
-    """A schema as a fact about a member. Its formulas are filled in afterwards, so it may refer to itself."""
+class Subschema(Fact):
+    """A value fits a schema. Its formulas are filled in afterwards, so it may refer to itself."""
 
     def __init__(self, identity: object) -> None:
-        self.formulas: dict[str, Term] = {}  # by type; a type that is missing is ruled out
+        self.formulas: dict[str, Formula] = {}  # by type; a type that is missing is ruled out
+        self.intent = NO_INTENT
+        self.has_ref = False
 
 
-class Unknown(Term):
-    """A fact that validators disagree on. Neither it nor its negation is ever relied on."""
-
-    def complement(self) -> Term:
-        return self
-
-
-class Declares(Term):
+class Declares(Fact):
     """Always true. It carries the keys that `keyword` names, in order, and vanishes under negation."""
 
     def __init__(self, keyword: str, keys: tuple[str, ...]) -> None:
         self.keyword, self.keys = keyword, keys
 
-    def complement(self) -> Term:
-        return EMPTY
+    def opposite(self) -> Formula:
+        return FALSE
 
 
-class Unique(Term):
-    """No two items are equal."""
+class Member(Fact):
+    """The member with this key fits `schema`. If there is no such member, the verdict is `if_absent`."""
+
+    def __init__(self, key: Key, schema: Formula, if_absent: bool) -> None:
+        self.key, self.schema, self.at_end = key, schema, if_absent
+
+    def opposite(self) -> Formula:
+        return Member(self.key, not_(self.schema), not self.at_end)
 
 
-class Test(Term):
-    """A member with a `named` key passes if it fits that schema. Any other must fit both `keys` and `others`."""
+class AtLeast(Fact):
+    """At least `count` more members fit `schema`, of those whose key fits `keys` and is not `skipped`."""
 
-    def __init__(self, named: tuple[tuple[Key, Term], ...], others: Term, keys: Term) -> None:
-        self.named, self.others, self.keys = dict(named), others, keys
+    def __init__(self, count: int, schema: Formula, keys: Formula, skipped: tuple[Key, ...]) -> None:
+        self.count, self.schema, self.keys, self.skipped = count, schema, keys, skipped
+        self.counts_all = schema is TRUE and keys is TRUE and not skipped
+        self._skipped = frozenset(skipped)
 
-    def schema_for(self, key: Key, key_fits: frozenset[Term]) -> Term:
-        if key in self.named:
-            return self.named[key]
-        return self.others if self.keys is ANYTHING or self.keys in key_fits else EMPTY
+    def applies_to(self, key: Key, key_fits: frozenset[Formula]) -> bool:
+        return key not in self._skipped and (self.keys is TRUE or self.keys in key_fits)
 
-
-class AtLeast(Term):
-    """At least `count` more members pass a test. It is not nullable, so a formula is nullable when it may close."""
-
-    def __init__(self, test: Test, count: int) -> None:
-        self.test, self.count = test, count
+    def one_fewer(self) -> Formula:
+        return AtLeast(self.count - 1, self.schema, self.keys, self.skipped) if self.count > 1 else TRUE
 
 
-UNKNOWN = Unknown()
-UNIQUE = Unique()
+class ExactlyOne(Fact):
+    """A `oneOf` of objects. It is written out only when their tags are known, which tell most pairs apart."""
+
+    def __init__(self, *branches: Formula) -> None:
+        self.branches = branches
 
 
-def at_least(count: int, others: Term = ANYTHING, keys: Term = ANYTHING) -> Term:
-    return AtLeast(Test((), others, keys), count) if count > 0 else ANYTHING
+def at_least(count: int, schema: Formula = TRUE) -> Formula:
+    return AtLeast(count, schema, TRUE, ()) if count > 0 else TRUE
 
 
-def has(key: str) -> Term:
-    return AtLeast(Test(((key, ANYTHING),), EMPTY, ANYTHING), 1)
+def has(key: str) -> Formula:
+    return Member(key, TRUE, False)
 
 
-def every(named: dict[Key, Term], others: Term = ANYTHING, keys: Term = ANYTHING) -> Term:
-    """Every member fits its schema: there is not even one that fails it."""
-    failing = tuple((key, negate(schema)) for key, schema in named.items())
-    return negate(AtLeast(Test(failing, negate(others), keys), 1))
+def every(schema: Formula, keys: Formula = TRUE, skipped: tuple[Key, ...] = ()) -> Formula:
+    """Every such member fits the schema: there is not even one that fails it."""
+    return Not(AtLeast(1, not_(schema), keys, skipped))
 
 
-def rewrite(formula: Term, replace: Callable[[Term, bool], Term | None]) -> Term:
-    """Put `replace(fact, holds)` in place of each fact (holds) or negated fact. None leaves it as it is."""
-    done: dict[Term, Term] = {}
-
-    def visit(term: Term) -> Term:
-        if isinstance(term, Combination):
-            if term not in done:
-                done[term] = (all_of if isinstance(term, And) else any_of)(*map(visit, term.parts))
-            return done[term]
-        if term is ANYTHING or term is EMPTY:
-            return term
-        return (replace(term.body, False) if isinstance(term, Not) else replace(term, True)) or term
-
-    return visit(formula)
-
-
-def without_doubts(formula: Term) -> Term:
-    return rewrite(formula, lambda fact, _: EMPTY if fact is UNKNOWN else None)
-
-
-def signed(term: Term, holds: bool) -> Term:
-    return term if holds else negate(term)
-
-
-@memo
-def facts(formula: Term) -> tuple[tuple[Term, bool], ...]:
-    """Each fact in a formula, in order, with whether it is to hold."""
-    if isinstance(formula, Combination):
-        return tuple(dict.fromkeys(found for part in formula.parts for found in facts(part)))
-    return ((formula.body, False),) if isinstance(formula, Not) else ((formula, True),)
-
-
-def view(schema: Term, kind: str) -> Term:
+def view(schema: Formula, kind: str) -> Formula:
     """The formula that a combination of subschemas puts on values of one type."""
     if isinstance(schema, Subschema):
-        return schema.formulas.get(kind, EMPTY)
+        return schema.formulas.get(kind, FALSE)
     return rewrite(schema, lambda fact, holds: signed(view(fact, kind), holds) if isinstance(fact, Subschema) else None)
 
 
 @memo
-def is_void(schema: Term) -> bool:
+def is_void(schema: Formula) -> bool:
     """Whether it is plain, without a search, that no value fits."""
     return all(_is_contradiction(view(schema, kind)) for kind in TYPES)
 
 
-def _is_contradiction(formula: Term) -> bool:
-    parts = set(parts_of(formula, And))
-    return formula is EMPTY or any(
-        isinstance(part, Or) and not facts(part).count((UNKNOWN, True)) and parts.issuperset(map(negate, part.parts))
-        for part in parts
-    )
+def _is_contradiction(formula: Formula) -> bool:
+    parts = set(conjuncts(formula))
+    certain = (part for part in parts if (UNKNOWN, True) not in facts(part))
+    return formula is FALSE or any(parts.issuperset(conjuncts(not_(part))) for part in certain)
+
+
+def is_scalar(schema: Formula) -> bool:
+    return view(schema, "array") is FALSE and view(schema, "object") is FALSE
+
+
+class Case(NamedTuple):
+    """A way to add a member: a schema for its value, and the formula left for the members after it."""
+
+    value: Formula
+    rest: Formula
 
 
 @memo
-def outcomes(formula: Term, key: Key, key_fits: frozenset[Term]) -> tuple[tuple[Term, Term], ...]:
-    """The ways to add a member: each a schema for its value, and the formula left for the members after it."""
-    tested: dict[Term, list[tuple[AtLeast, bool]]] = {}
+def keys_in(formula: Formula) -> frozenset[Key]:
+    """The keys that a formula speaks of. None among them means that it may speak of any."""
+    return frozenset(fact.key if isinstance(fact, Member) else None for fact, _ in facts(formula))
+
+
+def without_member(rules: Formula, key: Key) -> Formula:
+    """What is left of the rules once it is known that this key does not come."""
+    return and_(*[_absent(rule, key) if key in keys_in(rule) else rule for rule in conjuncts(rules)])
+
+
+@memo
+def _absent(rule: Formula, key: Key) -> Formula:
+    def verdict(fact: Fact, _: bool) -> Formula | None:
+        return signed(TRUE, fact.at_end) if isinstance(fact, Member) and fact.key == key else None
+
+    return rewrite(rule, verdict)
+
+
+def outcomes(start: Case, key: Key, key_fits: frozenset[Formula], disjoint: bool) -> list[Case]:
+    """The ways to add a member, given what is asked of it so far. If `disjoint`, no value belongs to two of them."""
+    touched, untouched = list[Formula](), list[Formula]()
+    for rule in conjuncts(start.rest):
+        (touched if key in keys_in(rule) or None in keys_in(rule) else untouched).append(rule)
+    tests: dict[Formula, list[tuple[Member | AtLeast, bool]]] = {}
     # Facts that must hold come first: they pin the value down, which leaves fewer cases for the rest.
-    for part in sorted(parts_of(formula, And), key=lambda part: isinstance(part, Or)):
-        for fact, holds in facts(part):
-            if isinstance(fact, AtLeast) and (schema := fact.test.schema_for(key, key_fits)) is not EMPTY:
-                tested.setdefault(schema, []).append((fact, holds))
-    cases: list[tuple[Term, Term]] = [(ANYTHING, formula)]
-    for schema, uses in tested.items():
-        split = [case for value, rest in cases for case in _split(value, rest, schema, uses)]
+    for rule in sorted(touched, key=lambda rule: len(facts(rule)) > 1):
+        for fact, holds in facts(rule):
+            is_named = isinstance(fact, Member) and fact.key == key
+            if isinstance(fact, Member | AtLeast) and (is_named or _counts(fact, key, key_fits)):
+                tests.setdefault(_unsigned(fact.schema), []).append((fact, holds))
+    if not tests:
+        return [start]
+    cases = [Case(start.value, and_(*touched))]
+    for schema, uses in tests.items():
+        split = [new for case in cases for new in _split(case, schema, tuple(uses), disjoint)]
         cases = list(dict.fromkeys(split))[:MAX_OUTCOMES]  # dropping a case only narrows what is generated
-    return tuple(cases)
+    cases = [Case(case.value, and_(*untouched, case.rest)) for case in cases]
+    return [case for case in cases if case.rest is not FALSE]
 
 
-def _split(value: Term, rest: Term, schema: Term, uses: list[tuple[AtLeast, bool]]) -> list[tuple[Term, Term]]:
+def _counts(fact: Fact, key: Key, key_fits: frozenset[Formula]) -> bool:
+    return isinstance(fact, AtLeast) and fact.applies_to(key, key_fits)
+
+
+def _unsigned(schema: Formula) -> Formula:
+    """A schema and its negation are one test."""
+    return not_(schema) if isinstance(schema, Not) or schema is FALSE else schema
+
+
+@memo
+def _split(case: Case, schema: Formula, uses: tuple[tuple[Member | AtLeast, bool], ...], disjoint: bool) -> list[Case]:
     """The cases in which the member does and does not fit `schema`, the one that asks less of it first."""
-    fewer = {fact: AtLeast(fact.test, fact.count - 1) if fact.count > 1 else ANYTHING for fact, _ in uses}
-    counted = rewrite(rest, lambda fact, holds: signed(fewer[fact], holds) if fact in fewer else None)
-    if schema is ANYTHING or counted is rest:
-        return [(value, counted)] if counted is not EMPTY else []
-    fits, fails = all_of(value, schema), all_of(value, negate(schema))
-    # If fitting can only help, a member that fits may safely go uncounted; if only harm, the reverse.
-    helps, harms = any(holds for _, holds in uses), not all(holds for _, holds in uses)
-    cases = [(fits if helps else value, counted, fits), (fails if harms else value, rest, fails)]
-    cases = [case for case in cases if case[1] is not EMPTY]
-    if len(cases) == 2:
-        cases = [case for case in cases if not is_void(case[2])]
-    return [case[:2] for case in sorted(cases, key=lambda case: case[0] is not value)]
+    if_fits, if_fails = _settled(case.rest, schema, uses), _settled(case.rest, not_(schema), uses)
+    if schema is TRUE or if_fits is if_fails:
+        return [Case(case.value, if_fits)] if if_fits is not FALSE else []
+    fitting, failing = and_(case.value, schema), and_(case.value, not_(schema))
+    possible = [side for side in (Case(fitting, if_fits), Case(failing, if_fails)) if side.rest is not FALSE]
+    if len(possible) == 2:
+        possible = [side for side in possible if not is_void(side.value)]
+    if disjoint and is_scalar(case.value):
+        return possible
+    # A side that can only do harm need not be enforced: any value may be treated as if it were on that side.
+    helpful = {fitting if (fact.schema is schema) == holds else failing for fact, holds in uses}
+    relaxed = [Case(case.value, side.rest) for side in possible if side.value not in helpful]
+    return relaxed + [side for side in possible if side.value in helpful]
+
+
+def _settled(rules: Formula, known: Formula, uses: tuple[tuple[Member | AtLeast, bool], ...]) -> Formula:
+    """The rules after a member that fits `known`."""
+    verdicts: dict[Fact, Formula] = {}
+    for fact, _ in uses:
+        if isinstance(fact, Member):
+            verdicts[fact] = signed(TRUE, fact.schema is known)
+        elif fact.schema is known:
+            verdicts[fact] = fact.one_fewer()
+    return rewrite(rules, lambda fact, holds: signed(verdicts[fact], holds) if fact in verdicts else None)

@@ -11,27 +11,12 @@ import sys
 from collections.abc import Iterable
 from decimal import Decimal
 
-from minigen.automata.cache import memo
+from minigen.automata.boolean import all_of, negate, only_listed
 from minigen.automata.pattern import parse_python
-from minigen.automata.terms import (
-    ANYTHING,
-    EMPTY,
-    EPSILON,
-    And,
-    Term,
-    Words,
-    all_of,
-    any_of,
-    cat,
-    literals,
-    negate,
-    parts_of,
-    repeat,
-    words,
-)
+from minigen.core.memo import memo
+from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Term, any_of, cat, literals, repeat
 from minigen.schema.digits import DIGIT, Multiples, NotBefore, common_multiple, is_large, long_division
-from minigen.schema.logic import facts, rewrite
-from minigen.schema.strings import only_listed
+from minigen.schema.formulas import FALSE, TRUE, Constants, Fact, Formula, conjuncts, facts, fold, rewrite
 
 MAX_DIGITS = 20  # on each side of the point, unless the schema's own numbers need more
 MAX_DIVISOR_CASES = 32
@@ -43,19 +28,19 @@ WHOLE = parse_python(r"-?\d+")
 SURVIVES_ROUNDING = parse_python(r"-?(\d+|0\.0*\d{1,15}|[\d.]{1,16})")
 
 
-class Above(Term):
+class Above(Fact):
     """The fact x >= bound, or x > bound if `strict`."""
 
     def __init__(self, bound: float, strict: bool) -> None:
         self.bound, self.strict = bound, strict
 
 
-class MultipleOf(Term):
+class MultipleOf(Fact):
     def __init__(self, factor: Decimal) -> None:
         self.factor = factor
 
 
-class Integer(Term):
+class Integer(Fact):
     """Unlike `MultipleOf(1)`, this is written without a point."""
 
     factor = Decimal(1)
@@ -80,31 +65,33 @@ def all_spellings(text: str) -> Term:
 
 
 @memo
-def number_term(formula: Term, distinct: bool) -> Term:
+def number_term(formula: Formula, distinct: bool) -> Term:
     """The numbers that satisfy a formula. If they must be `distinct`, rounding may not make two of them equal."""
-    if formula is EMPTY or (formula is ANYTHING and not distinct):
-        return all_of(formula, FREE_NUMBER)
-    if isinstance(parts_of(formula, And)[0], Words):
-        return only_listed(rewrite(formula, _narrow))
+    if formula is FALSE:
+        return EMPTY
+    if formula is TRUE and not distinct:
+        return FREE_NUMBER
+    if any(isinstance(part, Constants) for part in conjuncts(formula)):
+        return only_listed(fold(formula, _narrow, all_of, any_of))
     syntax = all_of(_syntax(formula), SURVIVES_ROUNDING if distinct else ANYTHING)
-    if INTEGER in parts_of(formula, And):  # the syntax sees to that
-        formula = rewrite(formula, lambda fact, holds: ANYTHING if fact is INTEGER and holds else None)
+    if INTEGER in conjuncts(formula):  # the syntax sees to that
+        formula = rewrite(formula, lambda fact, holds: TRUE if fact is INTEGER and holds else None)
     divisors = [(fact, holds) for fact, holds in facts(formula) if isinstance(fact, MultipleOf)]
     if not is_large(common_multiple([fact.factor for fact, holds in divisors if holds])):
-        return all_of(syntax, rewrite(formula, _narrow))
+        return all_of(syntax, fold(formula, _narrow, all_of, any_of))
     # Too many remainders to search. Split by which factors divide the number, and leave each case to arithmetic.
-    demanded = [fact for fact in parts_of(formula, And) if isinstance(fact, MultipleOf)]
+    demanded = [fact for fact in conjuncts(formula) if isinstance(fact, MultipleOf)]
     undecided = dict.fromkeys(fact for fact, _ in divisors if fact not in demanded)
     subsets = (chosen for size in range(len(undecided) + 1) for chosen in itertools.combinations(undecided, size))
     cases = ([*demanded, *chosen] for chosen in itertools.islice(subsets, MAX_DIVISOR_CASES))
     return any_of(*(_divided_by(case, formula, syntax) for case in cases))
 
 
-def _divided_by(case: list[MultipleOf], formula: Term, syntax: Term) -> Term:
+def _divided_by(case: list[MultipleOf], formula: Formula, syntax: Term) -> Term:
     """The numbers that satisfy the formula if the factors of `case` divide them, and no others do."""
     avoided: list[Decimal] = []
 
-    def narrow(fact: Term, holds: bool) -> Term:
+    def narrow(fact: Fact, holds: bool) -> Term:
         if isinstance(fact, MultipleOf) and holds != (fact in case):
             return EMPTY
         if not case or not isinstance(fact, MultipleOf | Integer) or (fact is INTEGER and holds):
@@ -113,17 +100,17 @@ def _divided_by(case: list[MultipleOf], formula: Term, syntax: Term) -> Term:
             avoided.append(fact.factor)
         return SURVIVES_ROUNDING
 
-    rest = all_of(syntax, rewrite(formula, narrow))
+    rest = all_of(syntax, fold(formula, narrow, all_of, any_of))
     factor = common_multiple([fact.factor for fact in case])
     return Multiples(rest, factor, tuple(avoided), b"") if case and rest is not EMPTY else rest
 
 
-def _syntax(formula: Term) -> Term:
+def _syntax(formula: Formula) -> Term:
     """Finite numbers, with enough digits for the formula's own."""
     sizes = [text.lstrip("-").partition(".") for fact, holds in facts(formula) for text in _numbers_in(fact, holds)]
     digits = max([MAX_DIGITS, *(len(before) + 1 for before, _, _ in sizes)])
     places = max([MAX_DIGITS, *(len(after) + 1 for _, _, after in sizes)])
-    fractions = "" if INTEGER in parts_of(formula, And) else rf"|-?(0|[1-9]\d{{0,14}})\.\d{{1,{places}}}"
+    fractions = "" if INTEGER in conjuncts(formula) else rf"|-?(0|[1-9]\d{{0,14}})\.\d{{1,{places}}}"
     syntax = _parse(rf"-?(0|[1-9]\d{{0,{digits - 1}}})" + fractions)
     if digits <= sys.float_info.max_10_exp:
         return syntax
@@ -134,23 +121,22 @@ def _syntax(formula: Term) -> Term:
 _parse = memo(parse_python)
 
 
-def _numbers_in(fact: Term, holds: bool) -> Iterable[str]:
-    if isinstance(fact, Words):
-        return [bytes(word).decode() for word in fact.options]
+def _numbers_in(fact: Fact, holds: bool) -> Iterable[str]:
+    if isinstance(fact, Constants):
+        return fact.texts
     if isinstance(fact, Above) and fact.bound:
         return [f"{_safe_bound(fact, holds):f}"]
     return [f"{fact.factor:f}"] if isinstance(fact, MultipleOf) else []
 
 
-def _narrow(fact: Term, holds: bool) -> Term:
+def _narrow(fact: Fact, holds: bool) -> Term:
     if isinstance(fact, Above):
         return _beyond(_safe_bound(fact, holds), holds)
-    if isinstance(fact, Words) and holds:
-        whole = [word for word in fact.options if ord(".") not in word and len(word) < 15]
-        return any_of(fact, words((*word, *b".0") for word in whole))
+    if isinstance(fact, Constants) and holds:
+        return literals(*fact.texts, *[text + ".0" for text in fact.texts if "." not in text and len(text) < 15])
     if fact is INTEGER and holds:
         return WHOLE
-    if isinstance(fact, Words):
+    if isinstance(fact, Constants):
         term = any_of(*map(all_spellings, sorted(_numbers_in(fact, holds))))
     elif isinstance(fact, MultipleOf | Integer):
         term = long_division(fact.factor)

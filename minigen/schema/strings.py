@@ -1,61 +1,60 @@
-"""From a formula about strings to a term over their characters.
-
-Until then every fact is opaque. Terms simplify by what they know of lengths, which a formula must not rely on.
-"""
+"""From a formula about strings to a term over their characters."""
 
 import functools
 
-from minigen.automata.cache import memo
+from minigen.automata.boolean import all_of, length, negate, only_listed
 from minigen.automata.pattern import Lean, parse_ecma, parse_python
-from minigen.automata.terms import EMPTY, And, Term, Words, follow, length, literals, parts_of, words
+from minigen.core.memo import memo
+from minigen.core.terms import EMPTY, Term, any_of, literals
 from minigen.schema.formats import FORMATS
-from minigen.schema.logic import UNKNOWN, rewrite, signed
+from minigen.schema.formulas import Constants, Fact, Formula, fold
+from minigen.schema.logic import view
+from minigen.schema.numbers import number_term
 
 
-class Pattern(Term):
+class Pattern(Fact):
     def __init__(self, source: str) -> None:
         self.source = source
 
 
-class MinLength(Term):
+class MinLength(Fact):
     def __init__(self, count: int) -> None:
         self.count = count
 
 
-def constant(text: str) -> Term:
-    """Lists of constants merge as terms do. The mark keeps "" from being taken for the empty term."""
-    return literals('"' + text)
-
-
-class Format(Term):
+class Format(Fact):
     def __init__(self, name: str) -> None:
         self.name = name
 
 
+class Numeral(Fact):
+    """The string spells a number that fits `schema`, as a key of a `dict[int, ...]` does."""
+
+    def __init__(self, schema: Formula) -> None:
+        self.schema = schema
+
+
 @memo
-def string_term(formula: Term) -> Term:
+def string_term(formula: Formula) -> Term:
     """The strings that satisfy a formula under every validator's reading."""
-
-    def narrow(fact: Term, holds: bool) -> Term | None:
-        if isinstance(fact, Pattern):
-            return signed(parse_ecma(fact.source, Lean.SURELY if holds else Lean.POSSIBLY), holds)
-        if isinstance(fact, MinLength):
-            return signed(length(fact.count), holds)
-        if isinstance(fact, Words):
-            return signed(words(word[1:] for word in fact.options), holds)
-        if isinstance(fact, Format):
-            return signed(_format(fact.name, holds), holds)
-        return EMPTY if fact is UNKNOWN else None
-
-    return only_listed(rewrite(formula, narrow))
+    return only_listed(fold(formula, _narrow, all_of, any_of))
 
 
-def only_listed(term: Term) -> Term:
-    """Turn an enum with further conditions into the shorter enum that meets them."""
-    listed = parts_of(term, And)[0]
-    if listed is term or not isinstance(listed, Words):
-        return term
-    return words(word for word in listed.options if follow(term, word).nullable)
+def _narrow(fact: Fact, holds: bool) -> Term:
+    match fact:
+        case Pattern():
+            term = parse_ecma(fact.source, Lean.SURELY if holds else Lean.POSSIBLY)
+        case MinLength():
+            term = length(fact.count)
+        case Constants():
+            term = literals(*fact.texts)
+        case Format():
+            term = _format(fact.name, holds)
+        case Numeral():
+            term = number_term(view(fact.schema, "number"), True)
+        case _:
+            return EMPTY  # what is unknown is never relied on
+    return term if holds else negate(term)
 
 
 @functools.cache

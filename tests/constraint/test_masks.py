@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from minigen import ConstraintError, JsonSchema, Regex, Vocabulary
-from minigen.automata import cache, terms
 from minigen.automata.endings import ANY_BYTES
+from minigen.core import memo, terms
 from tests import generators
 
 UNIQUE = {"type": "array", "uniqueItems": True}
@@ -37,8 +37,8 @@ def assert_masks_equal_a_plain_loop(constraint, vocabulary, rng, steps):
     guide = constraint.compile(vocabulary)
     state, written = guide.start, b""
     for _ in range(steps):
-        expected = [bool(text and ANY_BYTES.of(terms.follow(state, text))) for text in vocabulary.tokens]
-        expected[1] = constraint.matches(written.decode(errors="replace")) and state.nullable
+        expected = [bool(text and ANY_BYTES.of(terms.follow(state.term, text))) for text in vocabulary.tokens]
+        expected[1] = constraint.matches(written.decode(errors="replace")) and state.term.nullable
         assert guide.mask(state).tolist() == expected, written
         allowed = [token for token, flag in enumerate(expected) if flag and token != 1]
         assert allowed or expected[1], written
@@ -69,7 +69,9 @@ def test_masks_of_a_real_vocabulary_equal_a_plain_loop(smollm):
     for source in (r"[a-z ]{3,40}\.", " .*x", r"\d+ (cats|dogs)"):
         guide = Regex(source).compile(smollm.vocabulary)
         endings = guide._masker.endings
-        expected = [bool(text and endings.of(terms.follow(guide.start, text))) for text in smollm.vocabulary.tokens]
+        expected = [
+            bool(text and endings.of(terms.follow(guide.start.term, text))) for text in smollm.vocabulary.tokens
+        ]
         assert guide.mask(guide.start).tolist() == expected
 
 
@@ -116,9 +118,9 @@ def test_memory_is_bounded_and_forgetting_changes_nothing(vocabulary, monkeypatc
         return [oracle.random_walk(guide, vocabulary, random.Random(seed), 60) for seed in range(20)]
 
     remembered = walks()
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 300_000)
+    monkeypatch.setattr(memo, "LIMIT_BYTES", 300_000)
     dropped = weakref.ref(JsonSchema(schema)._term)
     assert walks() == remembered
     gc.collect()
     assert dropped() is None
-    assert len(terms.first_sets.__self__) <= 300_000 // cache.ENTRY_BYTES
+    assert terms.first_sets.cache_info().currsize <= 300_000 // memo.ENTRY_BYTES

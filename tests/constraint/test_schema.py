@@ -95,7 +95,7 @@ def test_random_schemas_allow_every_valid_plain_scalar(seed):
         schema = generators.schema(rng, kind=rng.choice(["string", "number", "integer"]))
         texts = [json.dumps(value) for value in (None, True, "", "a", "ab", "b1", 0, 1, -1, 3, 10, 0.5, -2.5)]
         if valid := [text for text in texts if oracle.checker(schema)(text) is None]:
-            assert all(map(JsonSchema(schema).matches, valid)), schema
+            assert all(map(JsonSchema(schema, extra_keys=True).matches, valid)), schema
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,0 +1,82 @@
+"""Limits on the work that a constraint may cause, and on the memory that it may hold."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from minigen.core.memo import meter
+from minigen.errors import ConstraintError
+
+MAX_BUILD_WORK = 120_000_000  # about as many bytes of terms and tables
+
+T = TypeVar("T")
+
+
+class PastLimit(Exception):
+    """A term will not look for its ending, which would be too large. The message names the limit."""
+
+
+class Interruption(BaseException):
+    """Raised by a listener to stop the work. No handler for errors may take it for one."""
+
+
+def listening(listener: Callable[[int], None], function: Callable[[], T]) -> T:
+    """Run a function, telling `listener` of each piece of work that it does."""
+    previous = meter.listener
+    try:
+        meter.listener = listener
+        result = function()
+        meter.listener = previous  # also here, as Ctrl-C could strike at the very start of the `finally`
+        return result
+    finally:
+        meter.listener = previous
+
+
+def within_build_limit(function: Callable[[], T], what: str, share: float = 1) -> T:
+    """Refuse what takes too much work. Work is counted and not timed, so that a slow machine refuses no more."""
+    left = share * MAX_BUILD_WORK
+
+    def count(amount: int) -> None:
+        nonlocal left
+        left -= amount
+        if left < 0:
+            raise Interruption
+
+    try:
+        return listening(count, function)
+    except Interruption:
+        limit = f"{MAX_BUILD_WORK // 10**6} MB of states"
+        raise ConstraintError(f"{what} is too large: it is past the limit on compiling, {limit}") from None
+    except RecursionError:
+        raise ConstraintError(f"{what} nests too deeply") from None
+
+
+class Recent(Generic[T]):
+    """The values that were used last, up to a total size in bytes."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit, self._size = limit_bytes, 0
+        self._entries: collections.OrderedDict[Hashable, tuple[T, int]] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: T, size: int) -> T:
+        with self._lock:
+            if key not in self._entries and size <= self._limit:
+                self._size += size
+                self._entries[key] = value, size
+            while self._size > self._limit and self._entries:
+                _, (_, freed) = self._entries.popitem(last=False)
+                self._size -= freed
+        return value
+
+    def cache_clear(self) -> None:
+        with self._lock:
+            self._entries, self._size = collections.OrderedDict(), 0

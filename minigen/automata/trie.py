@@ -1,0 +1,71 @@
+"""Tokens by their next byte. A narrow state, such as the inside of a key, touches only a few dozen of its nodes."""
+
+import bisect
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from minigen.automata.edges import first_bytes
+from minigen.core.memo import meter
+from minigen.core.terms import EMPTY, Term, derive
+
+Span = tuple[int, int, int]  # (start, stop, depth): tokens in sorted order that share their first `depth` bytes
+
+
+class SortedTokens:
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self.ids = sorted((token for token, text in enumerate(tokens) if text), key=tokens.__getitem__)
+        self.texts = [tokens[token] for token in self.ids]
+
+
+class Trie:
+    """Tokens, or the unread ends of tokens. A node is opened when it is first visited."""
+
+    __slots__ = ("tokens", "spans", "ended", "children")
+    ended: tuple[int, ...]  # the tokens that have no bytes left
+    children: dict[int, "Trie"]
+
+    def __init__(self, tokens: SortedTokens, spans: Iterable[Span]) -> None:
+        self.tokens, self.spans = tokens, spans
+
+    def __getattr__(self, name: str) -> Any:
+        """Python comes here only while `ended` and `children` are still unset."""
+        ids, texts = self.tokens.ids, self.tokens.texts
+        ended: list[int] = []
+        groups: dict[int, list[Span]] = {}
+        for start, stop, depth in self.spans:
+            meter.work(100)
+            while start < stop and len(texts[start]) == depth:
+                ended.append(ids[start])
+                start += 1
+            while start < stop:
+                byte = texts[start][depth]
+                end = bisect.bisect_right(texts, byte, start, stop, key=operator.itemgetter(depth))
+                groups.setdefault(byte, []).append((start, end, depth + 1))
+                start = end
+        self.ended = tuple(ended)
+        self.children = {byte: Trie(self.tokens, tuple(spans)) for byte, spans in groups.items()}
+        return object.__getattribute__(self, name)
+
+    def size(self) -> int:
+        return sum(stop - start for start, stop, _ in self.spans)
+
+    def everything(self) -> list[int]:
+        return [token for start, stop, _ in self.spans for token in self.tokens.ids[start:stop]]
+
+    def along(self, pieces: Iterable[bytes]) -> list[int]:
+        """The tokens that spell a start of a text, or all of it."""
+        node, found = self, list[int]()
+        for piece in pieces:
+            for byte in piece:
+                if byte not in node.children:
+                    return found
+                node = node.children[byte]
+                found += node.ended
+        return found
+
+    def steps(self, state: Term) -> list[tuple[int, "Trie", Term]]:
+        """The edges that this node and a state have in common."""
+        children = self.children
+        shared = children.keys() & first_bytes(state)
+        return [(byte, children[byte], target) for byte in shared if (target := derive(state, byte)) is not EMPTY]

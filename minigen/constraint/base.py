@@ -1,0 +1,69 @@
+"""What all constraints share."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar, cast
+
+from minigen.automata.endings import ANY_BYTES, MAX_ENDING_BYTES, Failure
+from minigen.automata.guide import Guide
+from minigen.automata.lazy import without_prefix
+from minigen.automata.limits import within_build_limit
+from minigen.automata.masks import follow_quickly
+from minigen.constraint.processor import LogitsProcessor
+from minigen.core.terms import Term, any_of, cat, exactly
+from minigen.core.vocabulary import Vocabulary
+from minigen.errors import ConstraintError
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Constraint(Generic[T_co]):
+    """The base of every constraint, by the type of its `Result.value`. Each is pickled and copied as its arguments."""
+
+    _term: Term  # over bytes
+
+    def matches(self, text: str) -> bool:
+        """Whether this text can be generated."""
+        return follow_quickly(self._term, text.encode(errors="surrogatepass")).nullable
+
+    def compile(self, vocabulary: Vocabulary) -> Guide:
+        if not isinstance(vocabulary, Vocabulary):
+            raise ConstraintError(f"expected a Vocabulary such as engine.vocabulary, not {type(vocabulary).__name__}")
+        return Guide(self._start(vocabulary.strips_space), vocabulary)
+
+    def logits_processor(self, vocabulary: Vocabulary) -> LogitsProcessor:
+        """For mlx-lm's `logits_processors`. Each call gives a new processor, for one answer at a time."""
+        return LogitsProcessor(self.compile(vocabulary))
+
+    def _start(self, strips_space: bool) -> Term:
+        """If the decoder drops a leading space, one more may come, and must where the text starts with one."""
+        if not strips_space:
+            return self._term
+        return any_of(cat(exactly(b" "), self._term), without_prefix(self._term, b" "))
+
+    def _parse(self, text: str) -> T_co:
+        """The `value` of a result."""
+        return cast(T_co, text)
+
+
+def why_no_match(term: Term, what: str) -> str | None:
+    """None if a match is known."""
+    found = ANY_BYTES.search(term)
+    if isinstance(found, Failure) and not found.limit:
+        return f"nothing can match {what}"
+    if isinstance(found, Failure):
+        return f"no match for {what} was found within the limits ({found.limit})"
+    if found.size > MAX_ENDING_BYTES:
+        return f"no match for {what} was found within the limits (a shortest match of {MAX_ENDING_BYTES} bytes)"
+    return None
+
+
+def checked(build: Callable[[], Term], what: str) -> Term:
+    """Build a term, and refuse it unless a match is known."""
+
+    def build_and_search() -> Term:
+        term = build()
+        if problem := why_no_match(term, what):
+            raise ConstraintError(problem)
+        return term
+
+    return within_build_limit(build_and_search, what)

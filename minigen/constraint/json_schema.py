@@ -1,0 +1,122 @@
+"""The constraint for JSON: what it takes as a schema, and what it says when nothing can match."""
+
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from minigen.automata.endings import is_live
+from minigen.automata.limits import within_build_limit
+from minigen.constraint.base import Constraint, why_no_match
+from minigen.core.terms import EPSILON
+from minigen.errors import ConstraintError
+from minigen.schema import classes, intent
+from minigen.schema.keywords import KEYWORDS, Reader
+from minigen.schema.values import FLEXIBLE_SPACE, MAX_NESTING, Options, value_term
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+MAX_SCHEMA_BYTES = 8 << 20
+MAX_TYPE_NESTING = 200  # Pydantic's parser reads no deeper
+
+T = TypeVar("T")
+Whitespace = Literal["flexible", "compact"]
+
+
+class JsonSchema(Constraint[T]):
+    """JSON that is valid under a schema: a dict, a boolean, JSON text, or any type that Pydantic can validate.
+
+    The schema is read as its author means it: where an object declares its keys and says nothing of others, only
+    those are written, for example. `extra_keys=True` asks for the standard's reading instead.
+    """
+
+    @overload
+    def __init__(
+        self: "JsonSchema[Any]",
+        schema: dict[str, Any] | bool | str | bytes,
+        *,
+        extra_keys: bool = ...,
+        whitespace: Whitespace = ...,
+    ) -> None: ...
+    @overload
+    def __init__(self, schema: "TypeForm[T]", *, extra_keys: bool = ..., whitespace: Whitespace = ...) -> None: ...
+    @overload
+    def __init__(
+        self: "JsonSchema[Any]", schema: Any, *, extra_keys: bool = ..., whitespace: Whitespace = ...
+    ) -> None: ...
+
+    def __init__(self, schema: Any, *, extra_keys: bool = False, whitespace: Whitespace = "flexible") -> None:
+        if whitespace not in ("flexible", "compact"):
+            raise ConstraintError(f"whitespace must be 'flexible' or 'compact', not {whitespace!r}")
+        self._settings: dict[str, Any] = {"extra_keys": extra_keys, "whitespace": whitespace}
+        self._type = schema if classes.is_type(schema) else None
+        self._loads: Callable[[str], Any] = json.loads
+        if self._type is not None:
+            schema, self._loads = classes.describe(schema)
+        space = FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON
+        options = Options(space, bool(extra_keys), MAX_NESTING if self._type is None else MAX_TYPE_NESTING)
+        within_build_limit(lambda: self._build(schema, options), "the schema")
+
+    def _build(self, schema: Any, options: Options) -> None:
+        self._schema = _plain_json(schema)
+        if not options.extra_keys and (key := wrapper_key(self._schema)):
+            raise ConstraintError(f"this is {intent.WRAPPERS[key]}, and no schema; pass what is under {key!r}")
+        reader = Reader(self._schema, literally=options.extra_keys, of_pydantic=self._type is not None)
+        self._term = value_term(reader.read(), options)
+        self._has_unique = bool(reader.unique_at)
+        if problem := why_no_match(self._term, "the schema"):
+            with contextlib.suppress(ConstraintError):  # the search for the place has a limit of its own
+                problem += ": " + within_build_limit(lambda: _blame(reader, options), "", share=0.25)
+            raise ConstraintError(problem)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(JsonSchema, **self._settings), (self._source(),)
+
+    def __repr__(self) -> str:
+        return f"JsonSchema({self._source()!r})"
+
+    def _source(self) -> Any:
+        return self._schema if self._type is None else self._type
+
+    def _parse(self, text: str) -> T:
+        return self._loads(text)
+
+
+def wrapper_key(schema: Any) -> str | None:
+    return intent.wrapper_key(schema, set(KEYWORDS))
+
+
+def _plain_json(schema: Any) -> Any:
+    """A private copy, in JSON's own types."""
+    try:
+        text = schema if isinstance(schema, str | bytes) else json.dumps(schema)
+        if len(text) > MAX_SCHEMA_BYTES:
+            raise ConstraintError(f"the schema has {len(text)} bytes; the limit is {MAX_SCHEMA_BYTES}")
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (TypeError, ValueError) as error:
+        raise ConstraintError(f"the schema is not JSON: {error}") from None
+
+
+def _blame(reader: Reader, options: Options) -> str:
+    """Name the deepest subschema that nothing fits, leaving out those inside one that can be met without them."""
+    culprit = None
+    met: set[str] = set()
+    for place, subschema in sorted(reader.subschemas.values(), key=lambda entry: entry[0].pointer.count("/")):
+        if not met.isdisjoint(itertools.accumulate(f"{step}/" for step in place.pointer.split("/"))):
+            continue
+        if is_live(value_term(subschema, options)):
+            met.add(place.pointer + "/")
+        else:
+            culprit = place, subschema
+    if not culprit:
+        return "it is false"
+    place, subschema = culprit
+    keywords, advice = [keyword for keyword in place.value if keyword in KEYWORDS], ""
+    if not options.extra_keys and is_live(value_term(subschema, options._replace(extra_keys=True))):
+        advice = " without undeclared keys (see extra_keys)"
+    elif reader.unique_at and not {"not", "if", "oneOf"}.isdisjoint(keywords):
+        advice = f" (uniqueItems, as at {reader.unique_at[0]}, cannot be enforced under a negation)"
+    return f"no value meets {', '.join(keywords)} at {place}{advice}"

@@ -1,0 +1,62 @@
+"""Constraints whose value is the text itself."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from minigen.automata.pattern import parse_python
+from minigen.automata.rules import grammar_term
+from minigen.automata.spelling import Style, spelled
+from minigen.constraint.base import Constraint, checked
+from minigen.core.terms import literals
+from minigen.errors import ConstraintError
+
+
+class Regex(Constraint[str]):
+    """Texts for which `re.fullmatch(pattern, text, re.ASCII)` succeeds."""
+
+    def __init__(self, pattern: str) -> None:
+        if not isinstance(pattern, str):
+            raise ConstraintError(f"pattern must be a string, not {type(pattern).__name__}")
+        self._pattern = pattern
+        self._term = checked(lambda: spelled(parse_python(pattern), Style.UTF8), f"the pattern {pattern!r:.80}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Regex, (self._pattern,)
+
+    def __repr__(self) -> str:
+        return f"Regex({self._pattern!r})"
+
+
+class Choice(Constraint[str]):
+    """Exactly one of these texts."""
+
+    def __init__(self, options: Iterable[str]) -> None:
+        self._options = list(options) if isinstance(options, Iterable) and not isinstance(options, str | dict) else []
+        if not self._options or not all(isinstance(option, str) for option in self._options):
+            raise ConstraintError(f"options must be a list of one or more strings, not {options!r:.80}")
+        if re.search("[\ud800-\udfff]", "".join(self._options)):
+            raise ConstraintError("an option holds a lone surrogate, which has no UTF-8 form")
+        self._term = checked(lambda: spelled(literals(*self._options), Style.UTF8), "the options")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Choice, (self._options,)
+
+    def __repr__(self) -> str:
+        return f"Choice({self._options!r})"
+
+
+class Grammar(Constraint[str]):
+    """Texts that the rule `root` derives, in a context-free grammar written in llama.cpp's GBNF."""
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise ConstraintError(f"a grammar must be a string, not {type(text).__name__}")
+        self._text = text
+        self._term = checked(lambda: grammar_term(text), "the grammar")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Grammar, (self._text,)
+
+    def __repr__(self) -> str:
+        return f"Grammar({self._text!r})"

@@ -1,0 +1,302 @@
+"""The JSON text of a schema, as a term over bytes.
+
+Values and members are lazy terms, written out only when an answer reaches them. A member's term carries the
+formula that the remaining members must satisfy, so counts, dependencies and alternatives need no grammar of their
+own. Expanding one costs time in the number of keys that may come next.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from minigen.automata.boolean import as_length
+from minigen.automata.lazy import Lazy
+from minigen.automata.pattern import parse_python
+from minigen.automata.spelling import QUOTE, Style, spelled
+from minigen.core.interned import Interned
+from minigen.core.memo import memo
+from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, exactly, follow, literals, repeat
+from minigen.schema import intent, unique
+from minigen.schema.formulas import FALSE, TRUE, Formula, conjuncts, facts, fold, without_doubts
+from minigen.schema.layout import KeyFits, Layout, array_layout, demanded, object_layouts, wants_only_more
+from minigen.schema.logic import TYPES, Case, Key, Subschema, view
+from minigen.schema.numbers import number_term
+from minigen.schema.strings import string_term
+
+MAX_NESTING = 400  # Python's own `json` recurses for each level
+MAX_DEAD_ENDS = 1000
+SHALLOW_TRIES = (2, 8)
+SHALLOW_FROM_DEPTH = 3
+
+FLEXIBLE_SPACE = spelled(parse_python(r"| |\n( {0,32}|\t{0,8})"), Style.UTF8)
+COMMA, COLON, OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = (exactly(bytes([byte])) for byte in b",:[]{}")
+NO_TESTS: KeyFits = frozenset()
+
+
+class Options(NamedTuple):
+    space: Term  # what may stand between two JSON tokens
+    extra_keys: bool
+    max_depth: int = MAX_NESTING
+    depth: int = 0  # how many arrays and objects are around a value
+    unique_depth: int = 0  # and how many of them are unique arrays
+
+
+@memo
+def value_term(schema: Formula, options: Options) -> Term:
+    formulas = {kind: view(schema, kind) for kind in TYPES}
+    meant = fold(schema, _intent_of, intent.of_all, intent.of_some).kinds
+    if any(formulas[kind] is not FALSE for kind in meant):
+        formulas = {kind: formulas[kind] if kind in meant else FALSE for kind in TYPES}
+    null, boolean, number, string, array, object_ = formulas.values()
+    scalars = _scalars(null, boolean, number, string, options.unique_depth > 0)
+    if (array is FALSE and object_ is FALSE) or options.depth == options.max_depth:
+        return scalars
+    return Value(schema, scalars, array, object_, options)
+
+
+def _intent_of(fact: Formula, holds: bool) -> intent.Intent:
+    return fact.intent if isinstance(fact, Subschema) and holds else intent.NO_INTENT
+
+
+@memo
+def _scalars(null: Formula, boolean: Formula, number: Formula, string: Formula, is_distinct: bool) -> Term:
+    text = string_term(string)
+    booleans = [word for word in ("true", "false") if follow(string_term(boolean), word.encode()).nullable]
+    return any_of(
+        spelled(number_term(number, is_distinct), Style.UTF8),
+        cat(QUOTE, spelled(text, Style.JSON_ANY_ESCAPE if as_length(text) else Style.JSON)),
+        literals(*booleans, *(["null"] if without_doubts(null) is TRUE else [])),
+    )
+
+
+class Value(Lazy):
+    """A value that may be an array or an object."""
+
+    min_length = 1
+
+    def __init__(self, schema: Formula, scalars: Term, array: Formula, object_: Formula, options: Options) -> None:
+        self.schema, self.scalars, self.array, self.object, self.options = schema, scalars, array, object_, options
+
+    def expand(self) -> Term:
+        inside = self.options._replace(depth=self.options.depth + 1)
+        containers = []
+        for rules, is_unique in unique.array_kinds(without_doubts(self.array), inside.unique_depth):
+            if layout := array_layout(rules):
+                options = inside._replace(unique_depth=inside.unique_depth + is_unique)
+                items = (UniqueItems if is_unique else Items)(layout, 0, layout.first_rules, EMPTY, options)
+                containers.append(cat(OPEN_ARRAY, items.or_close(EPSILON)))
+        for layout in object_layouts(self.object, inside.extra_keys):
+            properties = Properties(layout, 0, layout.first_rules, EMPTY, inside)
+            containers.append(cat(OPEN_OBJECT, properties.or_close(EPSILON)))
+        return any_of(self.scalars, *containers)
+
+    def attempts(self) -> Iterator[Term]:
+        """A search would follow a recursive schema down to the last level, so it first looks for a shallow value."""
+        options = self.options
+        may_recur = any(isinstance(fact, Subschema) and fact.has_ref for fact, _ in facts(self.schema))
+        for levels in SHALLOW_TRIES if may_recur and options.depth >= SHALLOW_FROM_DEPTH else ():
+            if options.max_depth - levels > options.depth:
+                yield value_term(self.schema, options._replace(depth=options.max_depth - levels))
+        yield from super().attempts()
+
+
+class Members(Lazy):
+    """One or more members, from `position` in the layout on, and the closing bracket.
+
+    They must satisfy `rules` and what the layout holds for later. `taken` spells what may not repeat.
+    """
+
+    min_length = 2
+    closer: Term
+
+    def __init__(self, layout: Layout, position: int, rules: Formula, taken: Term, options: Options) -> None:
+        self.layout, self.position, self.rules, self.taken, self.options = layout, position, rules, taken, options
+        self.may_end = layout.may_end(position, rules)
+        if not self.may_end:
+            self.max_dead_ends = MAX_DEAD_ENDS
+
+    def attempts(self) -> Iterable[Term]:
+        return super().attempts() if self.may_end else self.helpful()
+
+    def helpful(self) -> Iterator[Term]:
+        """Each way to go on whose next member brings the end nearer."""
+        raise NotImplementedError
+
+    def or_close(self, separator: Term) -> Term:
+        space = self.options.space
+        more = cat(separator, space, self) if separator is COMMA else self
+        return cat(space, any_of(self.closer, more) if self.may_end else more)
+
+    def then(self, position: int, rules: Formula, taken: Term) -> Term:
+        """What follows a member."""
+        return type(self)(self.layout, position, rules, taken, self.options).or_close(COMMA)
+
+
+def _meets_a_need(before: Formula, after: Formula) -> bool:
+    return any(holds and (fact, holds) not in facts(after) for fact, holds in facts(before))
+
+
+def _easiest_first(cases: list[Case]) -> list[Case]:
+    return sorted(cases, key=lambda case: sum(not rule.at_end for rule in conjuncts(case.rest)))
+
+
+class Items(Members):
+    closer = CLOSE_ARRAY
+
+    def expand(self) -> Term:
+        return any_of(*map(self.starting_with, self.cases()))
+
+    def helpful(self) -> Iterator[Term]:
+        if run := self.run():
+            yield self.whole_run(run)
+        cases = [case for case in self.cases() if self.is_in_prefix() or _meets_a_need(self.rules, case.rest)]
+        if self.layout.is_crowded:
+            yield from map(self.starting_with, _easiest_first(cases))
+        else:
+            yield any_of(*map(self.starting_with, cases))  # there are few, so take the best rather than the first
+
+    def is_in_prefix(self) -> bool:
+        return self.position < len(self.layout.keys)
+
+    def cases(self) -> list[Case]:
+        if self.is_in_prefix():
+            return self.layout.named_cases(self.position, self.rules)
+        return self.layout.free_cases(NO_TESTS, self.rules)
+
+    def next_position(self) -> int:
+        return min(self.position + 1, len(self.layout.keys))  # past the prefix all items are alike, and share states
+
+    def starting_with(self, case: Case) -> Term:
+        return cat(value_term(case.value, self.options), self.then(self.next_position(), case.rest, EMPTY))
+
+    def run(self) -> unique.Run | None:
+        if self.is_in_prefix() or len(self.cases()) != 1 or not wants_only_more(self.rules):
+            return None
+        return unique.Run(demanded(self.rules), COMMA, CLOSE_ARRAY)
+
+    def whole_run(self, run: unique.Run) -> Term:
+        value, before_last = value_term(self.cases()[0].value, self.options), run.values - 1
+        return cat(repeat(cat(value, run.between), before_last, before_last), value, run.end)
+
+
+class UniqueItems(Items):
+    def starting_with(self, case: Case) -> Term:
+        return unique.distinct(value_term(case.value, self.options), AfterItem(self, case.rest))
+
+    def whole_run(self, run: unique.Run) -> Term:
+        return self.starting_with(self.cases()[0])
+
+    def helpful(self) -> Iterator[Term]:
+        unique.check_demand(demanded(self.rules))
+        yield from super().helpful()
+
+
+class AfterItem(metaclass=Interned):
+    """The sequel of a unique item."""
+
+    is_key = False
+
+    def __init__(self, items: Items, rules: Formula) -> None:
+        self.items, self.rules, self.taken = items, rules, items.taken
+
+    def given(self, taken: Term) -> Term:
+        return self.items.then(self.items.next_position(), self.rules, taken)
+
+    def run(self) -> unique.Run | None:
+        return self.items.run()
+
+
+class Properties(Members):
+    closer = CLOSE_OBJECT
+
+    def expand(self) -> Term:
+        return cat(QUOTE, any_of(*self.keys(only_helpful=False)))
+
+    def helpful(self) -> Iterator[Term]:
+        unique.check_demand(demanded(self.rules) - (len(self.layout.keys) - self.position))
+        return (cat(QUOTE, key) for key in self.keys(only_helpful=True))
+
+    def keys(self, only_helpful: bool) -> Iterator[Term]:
+        """Each key with all after it. The last comes first: it skips the most, and so leads to the shortest ending."""
+        layout, size = self.layout, len(self.layout.keys)
+        is_closed = not layout.key_classes()
+        for position, rules in reversed(list(layout.reachable(self.position, self.rules))):
+            if position == size:
+                yield from self.free_keys(rules, only_helpful)
+                is_closed = not any(layout.free_cases(fits, rules) for fits, _ in layout.key_classes())
+            elif position >= layout.declared and self.may_end:
+                continue
+            elif not (is_closed and demanded(rules) > size - position) and layout.named_cases(position, rules):
+                after = AfterKey(layout, position, None, rules, EMPTY, self.options)
+                yield cat(_key(layout.keys[position]), after)
+
+    def free_keys(self, rules: Formula, only_helpful: bool) -> Iterator[Term]:
+        layout = self.layout
+        for fits, formula in layout.key_classes():
+            cases = layout.free_cases(fits, rules)
+            if any(not only_helpful or _meets_a_need(rules, case.rest) for case in cases):
+                after = AfterKey(layout, len(layout.keys), fits, rules, self.taken, self.options)
+                yield unique.distinct(spelled(string_term(formula), Style.JSON), after, _named_keys(layout))
+
+
+class AfterKey(Lazy):
+    """The colon, the value and all after it. A free key has the tests that it `fits`, and a named key None."""
+
+    min_length = 3
+    is_key = True
+
+    def __init__(
+        self, layout: Layout, position: int, fits: KeyFits | None, rules: Formula, taken: Term, options: Options
+    ) -> None:
+        self.layout, self.position, self.fits = layout, position, fits
+        self.rules, self.taken, self.options = rules, taken, options
+        self.max_dead_ends = MAX_DEAD_ENDS
+
+    def cases(self) -> list[Case]:
+        if self.fits is None:
+            return self.layout.named_cases(self.position, self.rules)
+        return self.layout.free_cases(self.fits, self.rules)
+
+    def expand(self) -> Term:
+        space = self.options.space
+        options = [cat(self.value(case), self.members(case).or_close(COMMA)) for case in self.cases()]
+        return cat(space, COLON, space, any_of(*options))
+
+    def attempts(self) -> Iterator[Term]:
+        """Every key's ending is needed, and few keys are ever written. So these leave out all that is optional."""
+        if self.layout.is_crowded:
+            yield from map(self.bare, _easiest_first(self.cases()))
+        else:
+            yield any_of(*map(self.bare, self.cases()))
+
+    def bare(self, case: Case) -> Term:
+        if self.layout.may_end(self.next_position(), case.rest):
+            return cat(COLON, self.value(case), CLOSE_OBJECT)
+        return cat(COLON, self.value(case), COMMA, self.members(case))
+
+    def value(self, case: Case) -> Term:
+        return value_term(case.value, self.options)
+
+    def next_position(self) -> int:
+        return min(self.position + 1, len(self.layout.keys))
+
+    def members(self, case: Case) -> Members:
+        return Properties(self.layout, self.next_position(), case.rest, self.taken, self.options)
+
+    def given(self, taken: Term) -> Term:
+        return AfterKey(self.layout, self.position, self.fits, self.rules, taken, self.options)
+
+    def run(self) -> unique.Run | None:
+        if len(self.cases()) != 1 or not wants_only_more(self.rules):
+            return None
+        value = cat(COLON, self.value(self.cases()[0]))
+        return unique.Run(demanded(self.rules), cat(value, COMMA, QUOTE), cat(value, CLOSE_OBJECT))
+
+
+@memo
+def _key(key: Key) -> Term:
+    return exactly(unique.key_bytes(str(key)))
+
+
+@memo
+def _named_keys(layout: Layout) -> Term:
+    return exactly(*[unique.key_bytes(str(key)) for key in layout.keys])
