@@ -76,8 +76,17 @@ def test_bad_input_gets_one_line(arguments, message, command, tmp_path, monkeypa
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
 
 
-def test_dfa(command):
+def test_dfa_labels_each_state_with_what_remains(command):
+    dot = command("dfa", "a(ha)+!", "--format", "dot")[1]
+    assert re.findall(r'  \d \[label="(.*)"', dot) == ["a(ha)+!", "(ha)+!", "a(ha)*!", "(ha)*!", "ε"]
+    assert dot.count("peripheries=2") == 1 and dot == command("dfa", "--regex", "a(ha)+!", "--format", "dot")[1]
     mermaid = command("dfa", '[a-c]+"')[1]
-    assert 's1 -->|"a-c"| s1' in mermaid and 's1 -->|"#34;"| s2' in mermaid and "s2(((2)))" in mermaid
-    _, dot, err = command("dfa", "--schema", "{}", "--format", "dot", "--max-states", 5)
+    assert 's1 -->|"a-c"| s1' in mermaid and 's1 -->|"#34;"| s2' in mermaid and 's2((("ε")))' in mermaid
+    assert 's0("(no#124;yes)")' in command("dfa", "--choice", "yes", "no")[1]
+    assert f's0("{"x" * 39}…")' in command("dfa", "--choice", "x" * 50)[1]
+
+
+@pytest.mark.parametrize("constraint", [["--schema", "{}"], ["--grammar", 'root ::= "(" root* ")"']])
+def test_dfa_stops_at_its_cap(constraint, command):
+    _, dot, err = command("dfa", *constraint, "--format", "dot", "--max-states", 5)
     assert "beyond 5 states" in dot and "first 5 states" in err
