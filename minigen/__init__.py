@@ -1,24 +1,31 @@
-"""minigen: a small Llama engine on MLX whose output always matches a regular expression or a JSON Schema."""
+"""minigen: a small Llama engine on MLX whose output always matches a regex, a grammar or a JSON Schema."""
 
+import contextlib
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
-from minigen import blas as _blas
-from minigen.errors import ConstraintError, MinigenError, ModelError, RequestError
+from minigen.core.errors import ConstraintError, MinigenError, ModelError, RequestError
 
 if TYPE_CHECKING:
     from minigen.automata.guide import Guide
-    from minigen.constraint import Choice, Grammar, JsonSchema, Regex
+    from minigen.constraint import Choice, Constraint, Grammar, JsonSchema, Regex
     from minigen.core.vocabulary import Vocabulary
     from minigen.engine.engine import Engine, load
+    from minigen.engine.job import Job
     from minigen.engine.request import Request, Result
+    from minigen.engine.stream import Stream
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Choice",
+    "Constraint",
     "ConstraintError",
     "Engine",
     "Grammar",
     "Guide",
+    "Job",
     "JsonSchema",
     "MinigenError",
     "ModelError",
@@ -26,6 +33,7 @@ __all__ = [
     "Request",
     "RequestError",
     "Result",
+    "Stream",
     "Vocabulary",
     "load",
 ]
@@ -33,13 +41,18 @@ __all__ = [
 # Each name is imported on first use, so that `import minigen` and `minigen --help` load no model code.
 _HOMES = {
     "Guide": "automata.guide",
-    **dict.fromkeys(["Choice", "Grammar", "JsonSchema", "Regex"], "constraint"),
+    **dict.fromkeys(["Choice", "Constraint", "Grammar", "JsonSchema", "Regex"], "constraint"),
     **dict.fromkeys(["Engine", "load"], "engine.engine"),
     **dict.fromkeys(["Request", "Result"], "engine.request"),
+    "Job": "engine.job",
+    "Stream": "engine.stream",
     "Vocabulary": "core.vocabulary",
 }
 
-_blas.preload_openblas()
+# Both of these must come before MLX is loaded. On CUDA, its check on cuDNN's plans would end a long answer.
+os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+with contextlib.suppress(ModuleNotFoundError):  # the core also runs with the rest of the package deleted
+    importlib.import_module("minigen.blas").preload_openblas()
 
 
 def __getattr__(name: str) -> Any:
@@ -50,4 +63,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -34,3 +34,16 @@ def engine(folder):
 @pytest.fixture(scope="session")
 def smollm():
     return minigen.load(SMOLLM, dtype="float32")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request, caplog):
+    """A shared pass that raises is rerun row by row, which would hide the fault from every other assertion."""
+    yield
+    fallbacks = [record.message for record in caplog.get_records("call") if "runs alone" in record.getMessage()]
+    assert not fallbacks or "expects_fallback" in request.fixturenames, fallbacks
+
+
+@pytest.fixture
+def expects_fallback():
+    pass

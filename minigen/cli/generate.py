@@ -28,9 +28,9 @@ def run(arguments: Namespace) -> int:
 
     started = time.perf_counter()
     _prefill(engine, job)
-    prefilled, early_tokens, shown = time.perf_counter(), len(job.answer.tokens), 0
+    prefilled, early_tokens, shown = time.perf_counter(), job.last.position, 0
     while True:
-        pieces = job.answer.output.pieces[shown:]
+        pieces = [update.text for update in job.read(shown)]
         print(*pieces, sep="", end="", flush=True)
         shown += len(pieces)
         if result := job.result:
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> int:
         say(f"answer: {len(result.tokens)} tokens in {result.steps} passes, {rate:.1f} tokens a second")
     if result.finish_reason == "length":
         effect = "is valid, but may be cut short or hold filler values" if request.constraint else "was cut short"
-        say(f"minigen: warning: the budget of {job.answer.max_tokens} tokens ran out, so the answer {effect}")
+        say(f"minigen: warning: the budget of {job.max_tokens} tokens ran out, so the answer {effect}")
     if result.finish_reason == "repetition":
         say("minigen: the model began to repeat itself, and the repeats were dropped")
     return 0
@@ -67,17 +67,17 @@ def _prompt(arguments: Namespace) -> str:
 
 
 def _prefill(engine: Engine, job: Job) -> None:
-    while job.result is None and len(job.fed) < len(job.prompt):
+    while job.result is None and job.prompt_read < len(job.prompt):
         engine.step()
         if len(job.prompt) >= LONG_PROMPT:
-            done = min(len(job.fed), len(job.prompt))
+            done = min(job.prompt_read, len(job.prompt))
             say(
                 f"\rreading the prompt: {done} of {len(job.prompt)} tokens", end="\n" if done == len(job.prompt) else ""
             )
 
 
 def _explain(job: Job) -> None:
-    vocabulary = job.answer.vocabulary
+    vocabulary = job.vocabulary
 
     def show(token: int) -> str:
         text = vocabulary.tokens[token] if token < len(vocabulary) else b""
@@ -85,11 +85,9 @@ def _explain(job: Job) -> None:
         return repr(text.decode(errors="backslashreplace")) if text else special
 
     say(f"{'step':>4}  {'token':<20}{'p':>7}{'allowed':>9}{'removed':>9}  notes")
-    for step, (previous, point) in enumerate(zip(job.answer.trail, job.answer.trail[1:]), 1):
-        assert point.report
-        (token, logprob, [(favourite, best)]), allowed, removed, overruled = point.report
-        notes = [f"the mask overruled {show(favourite)} ({math.exp(best):.0%})"] * overruled
-        notes += ["draft"] * point.drafted + ["budget"] * point.budgeted
-        notes += ["closing a loop"] * (bool(previous.forced) and not point.budgeted)
+    for step, (token, logprob, (favourite, best), allowed, removed, overruled, _, _, causes) in enumerate(
+        job.explain(), 1
+    ):
+        notes = [f"the mask overruled {show(favourite)} ({math.exp(best):.0%})"] * overruled + list(causes)
         row = f"{step:>4}  {show(token):<20}{math.exp(logprob):>7.1%}{allowed:>9}{max(removed, 0):>9.1%}"
         say(f"{row}  {', '.join(notes)}".rstrip())

@@ -1,4 +1,4 @@
-"""Running requests.
+"""The public engine: the core's batch, with the policies plugged in.
 
-Reading order: request, sampler, budget, cursor, loops, trail, answer, drafts, job, prefixes, batch, engine.
+Reading order: request, prompts, job, output, scheduler, ahead, turns, scoring, stream, engine.
 """

@@ -1,25 +1,30 @@
-"""The public engine. It has no thread of its own: whichever caller is waiting runs the next step, for everyone."""
+"""Loading a model, and everything that a caller can ask of it."""
 
-import contextlib
+import asyncio
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
 
 import mlx.core as mx
 
 from minigen import device
-from minigen.engine.answer import Answer
-from minigen.engine.batch import Batch
+from minigen.chat.tokenizer import Tokenizer
+from minigen.constraint import Constraint
+from minigen.engine.ahead import AheadScheduler
 from minigen.engine.job import Job, describe
-from minigen.engine.request import Prompt, Request, Result, check_number
+from minigen.engine.prompts import Encoded, Prompter
+from minigen.engine.request import Prompt, Request, Result, T, check_number
+from minigen.engine.scheduler import Limits, Scheduler
+from minigen.engine.scoring import Scorer
+from minigen.engine.stream import Stream
+from minigen.engine.turns import Turns
 from minigen.errors import MinigenError, ModelError, RequestError
-from minigen.model.config import read_config
-from minigen.model.llama import Llama
-from minigen.model.weights import DTYPES, Checkpoint
-from minigen.models import hub
-from minigen.text.tokenizer import Tokenizer
+from minigen.models import hub, kernels
+from minigen.models.config import Config, read_config
+from minigen.models.families import Builder
+from minigen.models.weights import DTYPES, Checkpoint
+from minigen.policies.prefixes import Prefixes
 
 
 def load(
@@ -40,34 +45,49 @@ def load(
     check_number("max_batch", max_batch, int, 1, 2**63)
     check_number("prefix_cache_bytes", prefix_cache_bytes or 0, float, 0, 2**63)
     check_number("kv_cache_bytes", 1 if kv_cache_bytes is None else kv_cache_bytes, float, 1, 2**63)
+    chosen = kernels.chosen()
 
-    # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-    folder = hub.locate(model, revision, check=lambda folder: read_config(folder / "config.json"))
-    config = read_config(folder / "config.json")
+    folder = hub.locate(model, revision, check=read_config)
+    config = read_config(folder)
     tokenizer = Tokenizer(folder, config.vocab_size, config.context)
     device.tune_memory()
-    llama = Llama(config, Checkpoint(folder, config.quantization, dtype or device.default_dtype()))
+    checkpoint = Checkpoint(folder, config.quantization, dtype or device.default_dtype())
+    llama = Builder(config, checkpoint, chosen.llama, chosen.tuned).model()
 
-    spare = max(device.memory_bytes() - llama.weight_bytes, device.memory_bytes() // 8)
+    spare = max(device.memory_bytes() - checkpoint.loaded_bytes, device.memory_bytes() // 8)
     kv_bytes = spare // 2 if kv_cache_bytes is None else int(kv_cache_bytes)
     prefix_bytes = min(spare // 4, 4 << 30) if prefix_cache_bytes is None else int(prefix_cache_bytes)
-    return Engine(Batch(llama, len(tokenizer.vocabulary), max_batch, kv_bytes, prefix_bytes), tokenizer, drafting)
+    token_bytes = 2 * len(llama.layers) * config.kv_heads * config.head_dim * checkpoint.dtype.size
+    kind = AheadScheduler if chosen.runs_ahead else Scheduler
+    limits = Limits(max_batch, kv_bytes // token_bytes, drafting)
+    return Engine(kind(llama, chosen, limits, Prefixes(prefix_bytes, token_bytes)), config, Prompter(tokenizer))
 
 
 class Engine:
     """A loaded model and its batch. Get one from `load`. Every method may be called from any thread."""
 
-    def __init__(self, batch: Batch, tokenizer: Tokenizer, drafting: bool) -> None:
-        self.vocabulary = tokenizer.vocabulary
-        self._batch, self._tokenizer, self._drafting = batch, tokenizer, drafting
-        # An ordinary stream belongs to one thread. This one is shared, and `_turn` keeps it to one at a time.
-        self._stream = mx.new_thread_unsafe_stream(mx.default_device())
-        self._turn = threading.RLock()
-        self._turn_over = threading.Condition()
-        self._exiting = threading.Event()
-        weakref.finalize(self, _stop_stepping, self._exiting, self._turn)
+    def __init__(self, batch: Scheduler, config: Config, prompter: Prompter) -> None:
+        self._batch, self._config, self._prompter = batch, config, prompter
+        self.vocabulary = prompter.tokenizer.vocabulary
+        self.max_batch = batch.max_batch
+        self.context = min(config.context, batch.limits.kv_tokens)  # for a prompt and its answer together
+        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        self._turns = Turns(lambda: batch.step())
+        weakref.finalize(self, self._turns.close)
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
+    @property
+    def running(self) -> int:
+        return len(self._batch.running)
+
+    @property
+    def waiting(self) -> int:
+        return max(len(self._batch.waiting) - len(self._batch.abandoned), 0)
+
+    @overload
+    def generate(self, prompt: Prompt, *, constraint: Constraint[T], **options: Any) -> Result[T]: ...
+    @overload
+    def generate(self, prompt: Prompt, **options: Any) -> Result[Any]: ...
+    def generate(self, prompt: Prompt, **options: Any) -> Result[Any]:
         """Answer one prompt. The options are those of `Request`."""
         with self.stream(prompt, **options) as stream:
             for _ in stream:
@@ -75,13 +95,31 @@ class Engine:
         assert stream.result
         return stream.result
 
-    def stream(self, prompt: Prompt, **options: Any) -> "Stream":
+    @overload
+    async def agenerate(self, prompt: Prompt, *, constraint: Constraint[T], **options: Any) -> Result[T]: ...
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result[Any]: ...
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result[Any]:
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        job = await asyncio.to_thread(self._prepare, Request(prompt, **options))
+        self._batch.waiting.append(job)
+        stream = Stream[Any](self, job)
+        async for _ in stream:
+            pass
+        assert stream.result
+        return stream.result
+
+    @overload
+    def stream(self, prompt: Prompt, *, constraint: Constraint[T], **options: Any) -> Stream[T]: ...
+    @overload
+    def stream(self, prompt: Prompt, **options: Any) -> Stream[Any]: ...
+    def stream(self, prompt: Prompt, **options: Any) -> Stream[Any]:
         """Like `generate`, but yields the text in pieces as it is written."""
         return Stream(self, self.submit(Request(prompt, **options)))
 
-    def generate_batch(self, requests: Iterable[Request]) -> list[Result]:
+    def generate_batch(self, requests: Iterable[Request]) -> list[Result[Any]]:
         """Run requests together. One that fails gets an "error" result, and the rest still finish."""
-        entries: list[Job | Result] = []
+        entries: list[Job | Result[Any]] = []
         try:
             for request in requests:
                 try:
@@ -92,130 +130,111 @@ class Engine:
         finally:
             for entry in entries:
                 if isinstance(entry, Job):
-                    entry.cancelled = True  # has no effect on one that has ended
+                    self._batch.cancel(entry)  # has no effect on one that has ended
+
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        """The ids that `generate` would feed."""
+        return self._prompter.encode(Request(prompt, **options)).tokens
+
+    def logits(self, tokens: Sequence[int]) -> mx.array:
+        """The model's logits after each of these ids, in float32: [tokens, vocabulary]."""
+        ids = tokens.tolist() if isinstance(tokens, mx.array) else tokens
+        if not isinstance(ids, list | tuple | range) or not ids or any(type(token) is not int for token in ids):
+            raise RequestError(f"tokens must be a list of one or more token ids, not {tokens!r:.40}")
+        self._check_ids("tokens", ids, self._config.vocab_size)
+        return self._scorer("tokens", len(ids)).logits(list(ids))
+
+    def score(self, prompt: Prompt, texts: Iterable[str], **options: Any) -> list[float]:
+        """For each text, the summed log-probability of its usual tokens after the prompt, without an end token."""
+        listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else None
+        if listed is None or not all(isinstance(text, str) for text in listed):
+            raise RequestError(f"texts must be a list of strings, not {texts!r:.40}")
+        encoded = self._encode(Request(prompt, **options))
+        space = " " if encoded.starts_text and self.vocabulary.strips_space else ""
+        spellings = []
+        for text in listed:
+            spellings.append(self._prompter.tokenizer.usual((text and space + text).encode(errors="surrogatepass")))
+            if text and not spellings[-1]:
+                raise RequestError(f"texts has {text!r:.40}, with a character that this tokenizer cannot write")
+        length = len(encoded.tokens) + max(map(len, spellings), default=0)
+        return self._scorer("the prompt and the longest text", length).scores(encoded.tokens, spellings)
 
     def submit(self, request: Request) -> Job:
         """Check a request and queue it. It moves on as `step` is called, until `job.result` is set."""
-        return self._submit(request, tools=None)
-
-    def step(self) -> None:
-        """Run one step for all requests."""
-        self._take_turns(self._batch.step)
-
-    def cancel(self, job: Job) -> None:
-        """End a request now. Its result keeps the text so far."""
-        if not isinstance(job, Job) or job.answer.vocabulary is not self.vocabulary:
-            raise RequestError("cancel needs a job that this engine's submit returned")
-        job.cancelled = True
-        self._take_turns(self._batch.retire, until=lambda: job.result is not None)
-
-    def _submit(self, request: Request, tools: list[Any] | None) -> Job:
-        if not isinstance(request, Request):
-            raise RequestError(f"expected a minigen.Request, not {type(request).__name__}")
-        prompt, is_chat = self._encode(request, tools)
-        answer = Answer(request, self.vocabulary, self._check_size(request, prompt), starts_text=is_chat)
-        job = Job(prompt, answer, self._drafting)
+        job = self._prepare(request)
         self._batch.waiting.append(job)
         return job
 
-    def _check_size(self, request: Request, prompt: list[int]) -> int:
-        """Refuse what this model cannot hold, and return how many tokens the answer may have."""
-        config = self._batch.model.config
-        if not prompt:
-            raise RequestError("prompt is empty: it has no character that this tokenizer knows")
-        if len(prompt) >= config.context:
-            raise RequestError(
-                f"prompt has {len(prompt)} tokens, which leaves no room in a context of {config.context}"
-            )
-        limits = {"prompt": (prompt, config.vocab_size), "logit_bias": (request.logit_bias, len(self.vocabulary))}
-        for name, (tokens, size) in limits.items():
-            if outside := [token for token in tokens or () if not 0 <= token < size]:
-                raise RequestError(f"{name} has the token id {outside[0]}, outside this model's 0 to {size - 1}")
-        max_tokens = min(request.max_tokens, config.context - len(prompt))
-        if len(prompt) + max_tokens > self._batch.kv_tokens:
-            raise RequestError(
-                f"prompt and max_tokens need {(len(prompt) + max_tokens) * self._batch.model.kv_bytes_per_token} bytes"
-                f" for {len(prompt) + max_tokens} tokens, but kv_cache_bytes has room for {self._batch.kv_tokens}"
-            )
-        return max_tokens
+    def step(self) -> None:
+        """Run one step for all requests."""
+        self._turns.once(self._batch.step)
 
-    def _encode(self, request: Request, tools: list[Any] | None) -> tuple[list[int], bool]:
-        prompt: Any = request.prompt
-        if isinstance(prompt[0], int):
-            return list(prompt), False
-        if isinstance(prompt, str):
-            if request.raw or not self._tokenizer.chat.exists:
-                return self._tokenizer.encode_text(prompt), False
-            prompt = [{"role": "user", "content": prompt}]
-        return self._tokenizer.encode_chat(prompt, tools), True
+    def follow(self, job: Job, notify: Callable[[], object]) -> None:
+        """Step in the background until a job ends, and call `notify` from there whenever it may have more to read."""
+        self._check_own(job, "follow")
+        turns = self._turns
 
-    def _wait_for(self, job: Job) -> Result:
+        def changed() -> None:
+            if job.result is not None:
+                turns.unfollow(job)
+            notify()
+
+        job.notify = changed
+        turns.follow(job)
+        if job.result is not None:
+            changed()
+
+    def cancel(self, job: Job) -> None:
+        """End a request now. Its result keeps the text so far."""
+        self._check_own(job, "cancel")
+        self._batch.cancel(job)
+        if job.result is None:
+            self._turns.once(self._batch.retire)
+
+    def _cancel_soon(self, job: Job) -> None:
+        self._batch.cancel(job)
+
+    def _step_until(self, done: Callable[[], bool]) -> None:
+        self._turns.step_until(done)
+
+    def _wait_for(self, job: Job) -> Result[Any]:
         self._step_until(lambda: job.result is not None)
         assert job.result
         return job.result
 
-    def _step_until(self, done: Callable[[], bool]) -> None:
-        self._take_turns(self._batch.step, until=done)
+    def _prepare(self, request: Request) -> Job:
+        if not isinstance(request, Request):
+            raise RequestError(f"expected a minigen.Request, not {type(request).__name__}")
+        encoded = self._encode(request)
+        self._check_ids("logit_bias", request.logit_bias or (), len(self.vocabulary))
+        length, context, kv_tokens = len(encoded.tokens), self._config.context, self._batch.limits.kv_tokens
+        if length >= context:
+            raise RequestError(f"prompt has {length} tokens, which leaves no room in a context of {context}")
+        max_tokens = min(request.max_tokens, context - length)
+        if length + max_tokens > kv_tokens:
+            needed = length + max_tokens
+            raise RequestError(f"prompt and max_tokens need {needed} tokens, but kv_cache_bytes holds {kv_tokens}")
+        job = Job(request, self._prompter, encoded, max_tokens)
+        self._jobs.add(job)
+        return job
 
-    def _take_turns(self, action: Callable[[], None], until: Callable[[], bool] | None = None) -> None:
-        """Run `action` once, or repeatedly `until` a condition holds, which another thread's turn may bring about."""
-        while not (until and until()):
-            try:
-                with self._turn_over:
-                    parked = self._exiting.is_set() and threading.current_thread().daemon
-                    if parked or not self._turn.acquire(False):
-                        self._turn_over.wait(0.05)
-                        continue
-                with mx.stream(self._stream):
-                    action()
-            finally:
-                with contextlib.suppress(RuntimeError):  # not held; asking first would leave a gap for Ctrl-C
-                    self._turn.release()
-                    with self._turn_over:
-                        self._turn_over.notify_all()
-            if until is None:
-                return
+    def _encode(self, request: Request) -> Encoded:
+        encoded = self._prompter.encode(request)
+        if not encoded.tokens:
+            raise RequestError("prompt is empty: it has no character that this tokenizer knows")
+        self._check_ids("prompt", encoded.tokens, self._config.vocab_size)
+        return encoded
 
+    def _scorer(self, what: str, length: int) -> Scorer:
+        if length > self.context:
+            raise RequestError(f"{what} come to {length} tokens; the context and kv_cache_bytes allow {self.context}")
+        return Scorer(self._batch, self._turns, length)
 
-def _stop_stepping(exiting: threading.Event, turn: Any) -> None:
-    """At exit, wait for the step in progress. MLX aborts the process if a daemon thread is still inside it."""
-    exiting.set()
-    with turn:
-        pass
+    def _check_own(self, job: Job, method: str) -> None:
+        if not isinstance(job, Job) or job not in self._jobs:
+            raise RequestError(f"{method} needs a job that this engine's submit returned")
 
-
-class Stream:
-    """The pieces of an answer. They join to `result.text`. Closing or dropping the stream cancels the request."""
-
-    def __init__(self, engine: Engine, job: Job) -> None:
-        self._engine, self._job = engine, job
-        self._read = 0
-
-    @property
-    def result(self) -> Result | None:
-        return self._job.result
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        job, pieces = self._job, self._job.answer.output.pieces
-        self._engine._step_until(lambda: job.result is not None or len(pieces) > self._read)
-        if len(pieces) > self._read:
-            self._read += 1
-            return pieces[self._read - 1]
-        if job.failure and not job.answer.finish_reason:  # a validator's objection comes as a result, with its text
-            raise job.failure if isinstance(job.failure, MinigenError) else MinigenError(describe(job.failure))
-        raise StopIteration
-
-    def close(self) -> None:
-        self._engine.cancel(self._job)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self._job.cancelled = True  # only a flag: the collector may run this in the middle of a step
+    @staticmethod
+    def _check_ids(name: str, tokens: Iterable[int], size: int) -> None:
+        if outside := [token for token in tokens if not 0 <= token < size]:
+            raise RequestError(f"{name} has the token id {outside[0]}, outside this model's 0 to {size - 1}")

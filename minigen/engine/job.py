@@ -1,105 +1,215 @@
-"""One request in flight. Everything about it that changes is in this struct, so a batch is only a list of jobs."""
+"""A request in flight: the core's job, with the policies that the request asks for, its output and its result."""
 
 import contextlib
-import random
-from collections.abc import Iterator, Sequence
+import math
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from minigen.engine.answer import Answer
-from minigen.engine.drafts import Drafter
-from minigen.engine.request import FinishReason, Request, Result
-from minigen.engine.sampler import Draw, Pick
-from minigen.engine.trail import Point
-from minigen.errors import MinigenError
-from minigen.model.cache import KVCache
-from minigen.model.llama import Row
+from minigen.automata.job_guide import JobGuide, NotReady
+from minigen.chat.stages import Stages
+from minigen.constraint import JsonSchema
+from minigen.core import job as core
+from minigen.core.sampler import Sampling
+from minigen.engine.output import Output
+from minigen.engine.prompts import Encoded, Prompter
+from minigen.engine.request import Request, Result, Update
+from minigen.errors import MinigenError, RequestError
+from minigen.policies.budget import Budget
+from minigen.policies.drafts import Drafter
+from minigen.policies.duplicates import Duplicates, tokens_of
+from minigen.policies.forcing import Forcing
+from minigen.policies.loops import Loops
+from minigen.policies.markers import ProseLimit, ThoughtLimit
+from minigen.policies.penalties import Bias, Penalties, Strengths
+from minigen.policies.reading import Reading, place_of
+from minigen.policies.reports import Ranking, Reports
+from minigen.policies.stops import Stops
+from minigen.policies.usual import UsualTokens
+
+MAX_ANSWER_RESERVE = 2048  # tokens beyond the shortest answer that a thought must leave
 
 
-class Job:
-    """Only `result` is public. It is None until the request has ended."""
+class FreeGuide:
+    """The guide of a request without a constraint. It has one state, which allows everything and may end."""
 
-    def __init__(self, prompt: list[int], answer: Answer, drafting: bool) -> None:
-        self.result: Result | None = None
-        self.failure: Exception | None = None
+    start = ()
+
+    def __init__(self, spell: Callable[[bytes], tuple[int, ...]]) -> None:
+        self.spell = spell
+
+    def mask(self, state: object) -> None: ...
+
+    def close(self) -> None: ...
+
+    def advance(self, state: object, token: int) -> object:
+        return state
+
+    def is_finished(self, state: object) -> bool:
+        return False
+
+    def ending(self, state: object) -> bytes:
+        return b""
+
+    def fits(self, state: object, room: int) -> bool:
+        return room >= 0
+
+    def ready(self) -> bool:
+        return True
+
+
+class Explained(NamedTuple):
+    token: int
+    logprob: float
+    favourite: tuple[int, float]
+    allowed: int
+    removed: float
+    overruled: bool  # whether the mask forbade the favourite
+    alternatives: Ranking
+    stage: str
+    causes: tuple[str, ...]
+
+
+class Job(core.Job):
+    """Of its members, `result` and `read` are public. `result` is None until the request has ended."""
+
+    guide: JobGuide
+
+    def __init__(self, request: Request, prompter: Prompter, encoded: Encoded, max_tokens: int) -> None:
+        self.request = request
+        self.result: Result[Any] | None = None
         self.cancelled = False
-        self.prompt, self.answer = prompt, answer
-        self.request: Request = answer.request
-        self.seed = random.SystemRandom().getrandbits(64) if self.request.seed is None else self.request.seed
-        self.cache = KVCache(expected=len(prompt), limit=len(prompt) + answer.max_tokens)
-        self.fed: list[int] = []  # the tokens whose keys and values the cache holds
-        self.cached_tokens = 0
-        self.steps = 0
-        self._drafter = Drafter(prompt, answer) if drafting else None
-        self._draft: list[Point] = []
+        self.notify: Callable[[], object] = lambda: None
+        self.prompt_tokens, self.cached_tokens, self.steps = len(encoded.tokens), 0, 0
+
+        tokenizer = prompter.tokenizer
+        stages, has_unique = prompter.stages(request, encoded)
+        # Outside a chat, a constraint may well ask for a marker, as part of a turn that the caller writes by hand.
+        has_markers = stages and (encoded.is_chat or encoded.thought != "none")
+        vocabulary = prompter.dialect.vocabulary if has_markers else tokenizer.vocabulary
+        guide: Any = JobGuide(stages.term(), vocabulary) if stages else FreeGuide(tokenizer.usual)
+        needed = guide.needed() if stages else 0
+        if needed > max_tokens:
+            limit = "max_tokens is" if max_tokens == request.max_tokens else "the context window has room for"
+            what = "the constraint" if request.constraint else "a call" if request.tools else "closing the thought"
+            raise RequestError(f"{what} needs {needed} tokens, but {limit} {max_tokens}")
+
+        is_json = isinstance(request.constraint, JsonSchema)
+        reading = Reading(stages, guide, is_json, encoded.starts_text and vocabulary.strips_space)
+        forcing = Forcing(guide)
+        usual = UsualTokens(guide, tokenizer.usual) if stages else None
+        self.reports = None if request.logprobs is None else Reports(request.logprobs)
+        stops = request.stop or ()
+        controls = [tokenizer.controls[text] for text in stops if text in tokenizer.controls]
+        stop_ids = [token for token in controls if not vocabulary.tokens[token]]
+        watches_loops = request.stop_loops == "always" or (request.stop_loops and (is_json or request.tools))
+        strengths = Strengths(
+            request.repetition_penalty or 1, request.presence_penalty or 0, request.frequency_penalty or 0
+        )
+        # The first policy to set a mask, or to name a detour, decides.
+        wanted = [
+            reading,
+            forcing,
+            has_unique and Duplicates(forcing),
+            stops and Stops(forcing, stops, stop_ids),
+            watches_loops and Loops(forcing, reading, in_free_text=request.stop_loops == "always"),
+            *(_limits(request, stages, forcing, reading, max_tokens - needed) if stages else [core.TokenLimit()]),
+            usual,
+            strengths != (1, 0, 0) and Penalties(strengths),
+            request.logit_bias and Bias(request.logit_bias),
+            self.reports,
+        ]
+        policies = [policy for policy in wanted if isinstance(policy, core.Policy)]
+        super().__init__(encoded.tokens, max_tokens, vocabulary, guide, _sampling(request), policies)
+        self.end_ids = self.end_ids.union(stop_ids)
+        self.output = Output(reading, self.reports)
+        self.drafter = Drafter(self, usual, is_json or bool(request.tools))
 
     @property
-    def is_prefilling(self) -> bool:
-        return len(self.fed) < len(self.prompt) - 1
+    def prompt_read(self) -> int:
+        return self.prompt_tokens if self.result else min(len(self.cache.tokens), self.prompt_tokens)
 
-    def row(self, room: int) -> Row:
-        """This step's input: a chunk of the prompt, or the newest token and a draft of the next ones."""
-        tokens = self.prompt + self.answer.tokens
-        # Whatever a rewind or a wrong draft left in the cache is dropped here, and written over.
-        start = min(len(self.fed), len(tokens) - 1)
-        while start > len(self.prompt) and self.fed[len(self.prompt) : start] != tokens[len(self.prompt) : start]:
-            start -= 1
-        del self.fed[start:]
-        if len(tokens) - start > room:
-            return Row(tokens[start : start + room], start, self.cache, 0)
-        if self._drafter:
-            self._draft = self._drafter.draft(min(start + room, self.cache.limit - 1) - len(tokens))
-        return Row(tokens[start:] + [point.token for point in self._draft], start, self.cache, 1 + len(self._draft))
+    def read(self, since: int = 0) -> list[Update]:
+        """The updates from this index on. All of them are there once `result` is set."""
+        return [entry.update for entry in self.output.entries[since:]]
 
-    def draws(self, row: Row) -> list[Draw]:
-        return [self.answer.draw(self.answer.trail + self._draft[:count], self.seed) for count in range(row.sampled)]
-
-    def advance(self, row: Row, picks: Sequence[Pick]) -> None:
-        """Keep the chosen tokens for as long as they equal the draft, since later logits assumed it."""
-        self.fed += row.tokens
-        answer = self.answer
-        for index, pick in enumerate(picks):
-            if self._drafter:
-                self._drafter.record(index, pick.token)
-            as_drafted = index < len(self._draft) and pick.token == self._draft[index].token
-            grew = answer.accept(pick, as_drafted)
-            self.steps += index == 0 and bool(grew or answer.finish_reason)
-            if not grew or not as_drafted or answer.finish_reason:
-                break
-        if picks:
-            answer.release()
+    def explain(self) -> list[Explained]:
+        """What the model thought of each token, and what shaped it. This needs a request with `logprobs`."""
+        explained = []
+        for point in self.trail[1 : self.last.position + 1]:
+            if self.reports and (report := self.reports.at(point.position - 1)):
+                following = self.reports.at(point.position)
+                causes = [report.cause, "draft" if following and following.follows_guess else ""]
+                causes.append("" if tokens_of(point) == (point.token,) else "dropped as a repeat")
+                overruled = report.top[0][1] > report.alternatives[0][1]
+                effects = report.allowed, report.removed, overruled, report.alternatives
+                stage = place_of(point).stage
+                explained.append(
+                    Explained(point.token, report.logprob, report.top[0], *effects, stage, tuple(filter(None, causes)))
+                )
+        return explained
 
     @contextlib.contextmanager
     def contained(self) -> Iterator[None]:
-        """An exception in this block ends this job and no other."""
-        try:
+        """A job whose guide needs more time just misses the rest of this step. Nothing about it has changed."""
+        with super().contained(), contextlib.suppress(NotReady):
             yield
-        except Exception as error:
-            self.finish("error", error)
 
-    def finish(self, reason: FinishReason, failure: Exception | None = None) -> None:
+    def finish(self) -> None:
+        """Set the result of a job that is done, has failed or was cancelled."""
         if self.result is not None:
             return
-        answer, constraint = self.answer, self.request.constraint
-        answer.output.release(answer.trail[-1].size, final=True)
-        text, value = "".join(answer.output.pieces), None
-        if reason not in ("cancelled", "error") or not constraint:
+        self.guide.close()
+        self.output.release(self, final=True)
+        text, calls, constraint = self.output.text(), self.output.calls(self), self.request.constraint
+        reason: Any = "error" if self.error else self.last.reason if self.last.done else "cancelled"
+        value = None if constraint else text
+        if constraint and not calls and reason not in ("error", "cancelled"):
             try:
-                value = constraint._parse(text) if constraint else text
+                value = constraint._parse(text)
             except Exception as error:  # a Pydantic validator can ask for more than its schema says
-                reason, failure = "error", error
-        reports = [point.report.logprob for point in answer.trail if point.report]
-        self.failure = failure
+                reason, self.error = "error", error
+        points = self.trail[1 : self.last.position + 1]
+        thought_tokens = sum(place_of(point).stage == "thought" for point in points)
         self.result = Result(
             text=text,
             value=value,
-            tokens=answer.tokens,
-            finish_reason=reason,
-            error=describe(failure) if failure else None,
-            prompt_tokens=len(self.prompt),
+            tokens=[token for point in points for token in tokens_of(point)],
+            finish_reason="tool_calls" if calls and reason in ("stop", "repetition") else reason,
+            error=describe(self.error) if self.error else None,
+            prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
             steps=self.steps,
-            logprobs=None if self.request.logprobs is None else reports,
+            logprobs=self.output.logprobs() if self.reports else None,
+            reasoning=self.output.reasoning() or None,
+            reasoning_tokens=thought_tokens,
+            tool_calls=calls,
         )
 
 
 def describe(error: Exception) -> str:
     return str(error) if isinstance(error, MinigenError) else f"{type(error).__name__}: {error}"
+
+
+def _limits(request: Request, stages: Stages, forcing: Forcing, reading: Reading, spare: int) -> Iterator[core.Policy]:
+    """The policies that fit a guided answer into its budget, of which `spare` tokens are beyond its least."""
+    if stages.thought != "none":
+        # A thought leaves half of them to the answer, or a quarter if the caller has asked for a longer one.
+        reserve = min(spare // (2 if request.thinking_tokens is None else 4), MAX_ANSWER_RESERVE)
+        yield ThoughtLimit(forcing, reading, stages.closer, min(spare - reserve, request.thinking_tokens or spare))
+    if stages.is_prose and not stages.calls.required:
+        yield ProseLimit(forcing, reading)
+    yield Budget(forcing)
+
+
+def _sampling(request: Request) -> Sampling:
+    temperature = request.temperature
+    if temperature is None:
+        temperature = 0 if (request.top_k, request.top_p, request.min_p) == (None, None, None) else 1
+    return Sampling(
+        temperature=temperature if temperature > 1e-6 else 0,
+        top_k=request.top_k or math.inf,
+        top_p=math.inf if request.top_p is None or request.top_p == 1 else request.top_p,
+        min_p=request.min_p or 0,
+        seed=secrets.randbits(64) if request.seed is None else request.seed,
+    )

@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from minigen.constraint.kinds import Constraint
+from minigen.chat.messages import checked_message, checked_tools, offered_tools
+from minigen.constraint import Constraint
 from minigen.errors import RequestError
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-FinishReason = Literal["stop", "length", "repetition", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "repetition", "tool_calls", "cancelled", "error"]
+T = TypeVar("T")
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1000
 # name: (type, lowest, highest)
@@ -24,7 +26,10 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -1e6, 1e6),
     "frequency_penalty": (float, -1e6, 1e6),
     "logprobs": (int, 0, 20),
+    "thinking_tokens": (int, 0, 2**63),
 }
+SWITCHES = ["raw", "show_schema", "parallel_tool_calls", "continue_final_message", "special_tokens"]
+SET_BY_THE_ENGINE = {"messages", "tools", "add_generation_prompt"}
 
 
 @dataclass(frozen=True)
@@ -47,25 +52,41 @@ class Request:
     stop: str | Sequence[str] | None = None
     logprobs: int | None = None
     raw: bool = False
-    stop_loops: bool = True
+    stop_loops: bool | Literal["always"] = True
+    show_schema: bool = False
+    thinking: bool | None = None
+    thinking_tokens: int | None = None
+    template_options: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    special_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, limits in RANGES.items():
             if getattr(self, name) is not None or name == "max_tokens":
                 check_number(name, getattr(self, name), *limits)
-        for name in ("raw", "stop_loops"):
+        for name in SWITCHES if self.thinking is None else [*SWITCHES, "thinking"]:
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.40}")
+        if not isinstance(self.stop_loops, bool) and self.stop_loops != "always":
+            raise RequestError(f'stop_loops must be true, false or "always", not {self.stop_loops!r:.40}')
         if self.constraint is not None and not isinstance(self.constraint, Constraint):
-            raise RequestError(
-                f"constraint must be a Regex, Choice or JsonSchema, not {type(self.constraint).__name__}"
-            )
-        if self.stop and self.constraint:
-            raise RequestError("stop cannot be combined with a constraint, as it could cut a valid answer short")
+            kind = type(self.constraint).__name__
+            raise RequestError(f"constraint must be a Regex, Choice, Grammar or JsonSchema, not {kind}")
         # Copies, so that the caller's later changes cannot reach a request that is running.
-        object.__setattr__(self, "prompt", _checked_prompt(self.prompt, self.raw))
-        object.__setattr__(self, "stop", _checked_stop(self.stop))
-        object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+        copies = {
+            "prompt": _checked_prompt(self.prompt, self.raw),
+            "stop": _checked_stop(self.stop),
+            "logit_bias": _checked_bias(self.logit_bias),
+            "template_options": _checked_variables(self.template_options),
+            "tools": None if self.tools is None else checked_tools(self.tools),
+            "tool_choice": copy.deepcopy(self.tool_choice),
+        }
+        for name, value in copies.items():
+            object.__setattr__(self, name, value)
+        offered_tools(copies["tools"] or (), self.tool_choice)  # type: ignore[arg-type]
 
 
 class Logprob(NamedTuple):
@@ -76,10 +97,34 @@ class Logprob(NamedTuple):
     top: tuple[tuple[int, float], ...]  # the likeliest tokens there, best first, as (token, logprob)
 
 
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class CallPiece(NamedTuple):
+    """More of a call's arguments, as JSON text. The first piece with an index opens that call."""
+
+    index: int  # type: ignore[assignment]
+    id: str
+    name: str
+    arguments: str
+
+
+class Update(NamedTuple):
+    """What an answer has gained. A job's updates add up to its result."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[CallPiece, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+
+
 @dataclass(frozen=True)
-class Result:
+class Result(Generic[T]):
     text: str
-    value: Any
+    value: T
     tokens: list[int]
     finish_reason: FinishReason
     error: str | None = None
@@ -87,6 +132,10 @@ class Result:
     cached_tokens: int = 0
     steps: int = 0
     logprobs: list[Logprob] | None = field(default=None, repr=False)
+    reasoning: str | None = None
+    reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 def check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:
@@ -110,12 +159,17 @@ def _checked_prompt(prompt: Any, raw: bool) -> Prompt:
         return tuple(prompt)
     if raw:
         raise RequestError("raw needs a prompt of text or token ids, not messages")
-    for index, message in enumerate(prompt):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"prompt[{index}] must be a message with a role, or else all entries token ids")
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise RequestError(f"prompt[{index}] needs a string as its content")
-    return tuple(copy.deepcopy(dict(message)) for message in prompt)
+    return tuple(checked_message(message, f"prompt[{index}]") for index, message in enumerate(prompt))
+
+
+def _checked_variables(variables: Any) -> Mapping[str, Any] | None:
+    if variables is None:
+        return None
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise RequestError("template_options must map the names of a template's variables to their values")
+    if taken := SET_BY_THE_ENGINE.intersection(variables):
+        raise RequestError(f"template_options cannot set {min(taken)}, which comes from the request itself")
+    return copy.deepcopy(dict(variables))
 
 
 def _checked_stop(stop: Any) -> tuple[str, ...]:

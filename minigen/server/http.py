@@ -137,10 +137,10 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(server.places.release)
             try:
-                chat = wire.Chat(json.loads(body), server.name, server.max_tokens, engine._tokenizer.chat.knows_tools)
+                chat = wire.Chat(json.loads(body), server.name, server.max_tokens, False)
             except (ValueError, RecursionError) as error:
                 raise Refusal(400, f"the body is not valid JSON: {error}") from None
-            job = engine._submit(chat.request, chat.tools or None)
+            job = engine.submit(chat.request)
             cleanup.callback(engine.cancel, job)
             if chat.streamed:
                 self.stream(chat, job)
@@ -156,19 +156,19 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.streaming = True
         self.send_event(chat.chunk({"role": "assistant", "content": None if chat.tools else ""}))
-        output, sent, reported, ended = job.answer.output, 0, 0, False
+        sent, ended = 0, False
         while not ended:
             self.wait(job, pieces=sys.maxsize if chat.tools else sent)  # a call is sent whole
             ended = job.result is not None
-            pieces, settled = output.pieces[sent:], sys.maxsize if ended else output.released
-            reports = [point.report.logprob for point in job.answer.trail if point.report and point.size <= settled]
-            logprobs = wire.logprobs(reports[reported:] or None, self.server.engine.vocabulary)
+            updates = job.read(sent)
+            pieces, reports = [update.text for update in updates], [entry for u in updates for entry in u.logprobs]
+            logprobs = wire.logprobs(reports or None, self.server.engine.vocabulary)
             if chat.tools:
                 call = {"index": 0} | chat.tool_call(self.result_of(job))
                 self.send_event(chat.chunk({"tool_calls": [call]}, logprobs=logprobs))
             elif pieces or logprobs:
                 self.send_event(chat.chunk({"content": "".join(pieces)}, logprobs=logprobs))
-            sent, reported = sent + len(pieces), len(reports)
+            sent += len(updates)
         result = self.result_of(job)
         self.send_event(chat.chunk({}, **chat.ending(result)))
         if chat.streams_usage:
@@ -185,7 +185,7 @@ class Handler(BaseHTTPRequestHandler):
                 raise ConnectionAbortedError
             if self.server.stopping and job.result is None:
                 raise Refusal(503, "the server is shutting down")
-            return job.result is not None or len(job.answer.output.pieces) > pieces
+            return job.result is not None or len(job.output.entries) > pieces
 
         self.server.engine._step_until(ready)
 

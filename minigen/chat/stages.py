@@ -1,0 +1,149 @@
+"""An answer as a sequence of stages: a thought, then prose, calls or a constrained answer.
+
+All of them together are one term. So the budget counts what the later stages will need, and a token may straddle a
+border. No text can be read in two ways, which lets `policies/reading.py` find the borders again by their markers.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from minigen.automata.boolean import all_of, negate
+from minigen.automata.endings import is_live
+from minigen.automata.lazy import Lazy, without_prefix
+from minigen.automata.spelling import Style, spelled
+from minigen.chat.dialect import CALL_ID, PYTHON_TAG, Dialect
+from minigen.core import charset
+from minigen.core.terms import (
+    ANY_CHAR,
+    ANYTHING,
+    EMPTY,
+    EPSILON,
+    Term,
+    any_of,
+    cat,
+    chars,
+    exactly,
+    follow,
+    literals,
+    repeat,
+)
+
+WHITESPACE = b" \t\n"
+GAP = repeat(chars(charset.of(WHITESPACE.decode())), 0, 4)
+ID = repeat(chars(charset.union(charset.span(48, 57), charset.span(65, 90), charset.span(97, 122))), 9, 9)
+
+Thought = Literal["open", "optional", "none"]
+
+
+class Calls(NamedTuple):
+    tools: dict[str, Term]  # the arguments of each, by name
+    required: bool = False
+    several: bool = True
+
+
+class Stages:
+    def __init__(self, dialect: Dialect, strips_space: bool, thought: Thought, answer: Term | None, calls: Calls):
+        """Without an `answer`, the model writes prose."""
+        self.dialect, self.strips_space, self.thought, self.calls = dialect, strips_space, thought, calls
+        self.is_prose = answer is None
+        self.opener, self.closer = map(dialect.encoded, dialect.thought or ("", ""))
+        self.call_marker = dialect.encoded(dialect.calls.marker) if calls.tools else b""
+        self.call_starts = self._call_starts() if calls.tools else []
+        self._answer = answer
+        if answer and dialect.thought:  # an answer may not pose as a thought, unless the constraint asks for just that
+            self._answer = _starting_otherwise(answer, [dialect.thought[0].encode()])
+            if not self._answer:
+                self._answer, self.thought = answer, "none" if thought == "optional" else thought
+        self._body = self._choice()
+        # Whitespace after a thought belongs to neither stage, unless the answer cannot do without it.
+        spaces = [bytes([byte]) for byte in WHITESPACE]
+        self._after_gap = _starting_otherwise(self._body, spaces) if self.thought != "none" else None
+        self.has_gap = self._after_gap is not None
+
+    def term(self) -> Term:
+        whole = self._body
+        if self.thought != "none":
+            rest = cat(GAP, self._after_gap) if self._after_gap else self._body
+            thinking = cat(self._free_text_until(self.dialect.thought[1], self.dialect.thought), rest)
+            whole = thinking if self.thought == "open" else any_of(whole, cat(exactly(self.opener), thinking))
+        if self.strips_space:  # the decoder drops one leading space, so one may come, and must before another
+            return any_of(cat(exactly(b" "), whole), without_prefix(whole, b" "))
+        return whole
+
+    def call_head(self) -> re.Pattern[bytes]:
+        """Matches from the start of a call, or the end of the arguments before it, up to its own arguments."""
+        form = self.dialect.calls
+        tag, first, between, middle = (
+            re.escape(self.dialect.encoded(text)).replace(CALL_ID.encode(), rb"\w{9}")
+            for text in (PYTHON_TAG, form.first, form.between or form.first, form.middle)
+        )
+        return re.compile(b"(?:(?:%s)?%s|%s)(.+?)%s" % (tag, first, between, middle))
+
+    def _choice(self) -> Term:
+        """Calls, prose that may lead to calls, or the constrained answer."""
+        form = self.dialect.calls
+        calls = cat(self._markup(form.first), self._from_name()) if self.calls.tools else EMPTY
+        if PYTHON_TAG in self.dialect.symbols:
+            calls = any_of(calls, cat(self._markup(PYTHON_TAG), calls))
+        if self.calls.required:
+            return calls
+        markers = [*self.dialect.thought, *([form.marker] if self.call_marker else [])]
+        text = self._answer or _free_text(markers)
+        if self.is_prose and self.call_marker:
+            after_marker = cat(self._markup(form.first.removeprefix(form.marker)), self._from_name())
+            return any_of(text, cat(self._free_text_until(form.marker, markers), after_marker))
+        return any_of(_starting_otherwise(text, self.call_starts) or EMPTY, calls)
+
+    def _from_name(self) -> Term:
+        form, middle = self.dialect.calls, self._markup(self.dialect.calls.middle)
+        call = any_of(*(cat(exactly(name.encode()), middle, term) for name, term in self.calls.tools.items()))
+        if form.between is None or not self.calls.several:
+            return cat(call, self._markup(form.last))
+        # A line break after the last call must not commit the model to another.
+        last = cat(self._markup(form.last), exactly(b"", b"\n") if form.last else EPSILON)
+        return cat(call, MoreCalls(call, self._markup(form.between), last))
+
+    def _call_starts(self) -> list[bytes]:
+        """An answer that starts with one of these is a call."""
+        form = self.dialect.calls
+        if form.marker:
+            return [self.call_marker]
+        if self.is_prose:  # up to the first key, so that a call with other spacing does not pass for prose
+            starts = [form.first.partition(":")[0]]
+        else:  # JSON that fits the schema may well start with the same key
+            starts = [form.first + name + form.middle.partition(CALL_ID)[0] for name in self.calls.tools]
+        return list(map(self.dialect.encoded, starts + [PYTHON_TAG] * (PYTHON_TAG in self.dialect.symbols)))
+
+    def _markup(self, text: str) -> Term:
+        first, *others = (exactly(self.dialect.encoded(piece)) for piece in text.split(CALL_ID))
+        return cat(first, *(cat(ID, piece) for piece in others))
+
+    def _free_text_until(self, marker: str, markers: Iterable[str]) -> Term:
+        """Text without any of the `markers`, and then this one."""
+        if marker in self.dialect.symbols:
+            return cat(_free_text(markers), self._markup(marker))
+        goes_past_one = cat(ANYTHING, literals(*markers), ANY_CHAR, ANYTHING)
+        return spelled(all_of(cat(ANYTHING, literals(marker)), negate(goes_past_one)), Style.UTF8)
+
+
+class MoreCalls(Lazy):
+    def __init__(self, call: Term, between: Term, last: Term) -> None:
+        self.call, self.between, self.last = call, between, last
+        self.nullable, self.min_length = last.nullable, last.min_length
+
+    def expand(self) -> Term:
+        return any_of(self.last, cat(self.between, self.call, self))
+
+
+def _free_text(markers: Iterable[str]) -> Term:
+    return spelled(negate(cat(ANYTHING, literals(*markers), ANYTHING)), Style.UTF8)
+
+
+def _starting_otherwise(term: Term, starts: Iterable[bytes]) -> Term | None:
+    """The matches that start with none of these, if there are any."""
+    narrowed = term
+    for start in starts:
+        if follow(term, start) is not EMPTY:
+            narrowed = without_prefix(narrowed, start)
+    return narrowed if narrowed is term or is_live(narrowed) else None

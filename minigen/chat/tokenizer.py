@@ -1,0 +1,131 @@
+"""From text to token ids. The way back is `Vocabulary`, which knows each token's bytes."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from minigen.chat.template import ChatTemplate
+from minigen.core.load import read_json
+from minigen.core.vocabulary import Vocabulary
+from minigen.errors import ModelError, RequestError
+
+TAG = re.compile(r"<[^\s>]+>|\[/?\w+\]")
+BREAK = "\ufdd0\ufdd1\ufdd2"  # Unicode sets these aside for programs. No token may reach across them.
+ANY_BREAK = re.compile(f"{BREAK}|{re.escape(ascii(BREAK)[1:-1])}")  # a template may have escaped it
+SLICE = 1 << 15  # characters, which take some tens of milliseconds to encode
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(folder / name) if (folder / name).exists() else {}
+
+        config = optional("tokenizer_config.json")
+        named = _named_tokens(optional("special_tokens_map.json")) | _named_tokens(config)
+        self.template = ChatTemplate(folder, config, named)
+        self._encoder, self._context = _open(folder / "tokenizer.json"), context
+
+        # Any one of the three files may leave out an id on which the model ends its turn.
+        eos_ids = [self._encoder.token_to_id(named.get("eos_token", ""))]
+        for name in ("config.json", "generation_config.json"):
+            listed = optional(name).get("eos_token_id")
+            eos_ids += listed if isinstance(listed, list) else [listed]
+        usable = [token for token in eos_ids if type(token) is int and 0 <= token < vocab_size]
+        if not usable:
+            raise ModelError(f"{folder} names no end-of-text token (eos_token_id in config.json)")
+        vocabulary = Vocabulary.from_file(folder / "tokenizer.json", eos_ids=usable)
+        self.vocabulary = dataclasses.replace(vocabulary, tokens=vocabulary.tokens[:vocab_size])
+
+        # Tokens that stand for structure. Checkpoints differ in whether they call `<think>` and its kin special.
+        added = self._encoder.get_added_tokens_decoder().items()
+        self.controls: dict[str, int] = {
+            entry.content: token
+            for token, entry in added
+            if token < len(self.vocabulary) and (entry.special or TAG.fullmatch(entry.content))
+        }
+        self.any_control = re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)")
+
+    def defused(self, value: Any, spared: Collection[str] = ()) -> Any:
+        """Text, or JSON that holds text, with a break inside whatever would be read as a control token."""
+        if isinstance(value, dict):
+            return {self.defused(key): self.defused(member, spared) for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.defused(item, spared) for item in value]
+        if not isinstance(value, str):
+            return value
+
+        def broken(found: re.Match[str]) -> str:
+            return found[0] if found[0] in spared else found[0][0] + BREAK + self.defused(found[0][1:])
+
+        return self.any_control.sub(broken, value)
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        self._check(rendered)
+        first, *others = ANY_BREAK.split(rendered)
+        return self._encode(first) + [token for piece in others for token in self._encode_further(piece)]
+
+    def encode_text(self, text: str) -> list[int]:
+        self._check(text)
+        ids = self._encode(text, add_special_tokens=True)
+        added = self._encode("", add_special_tokens=True)[:1]
+        return ids[1:] if added and ids[:2] == added * 2 else ids  # the text brought its own BOS
+
+    def usual(self, text: bytes) -> tuple[int, ...]:
+        """The tokens that a text would have in the middle of a document, or none if it cannot be written."""
+        pieces = self.defused(text.decode(errors="replace")).split(BREAK)
+        ids = [token for piece in pieces for token in self._encode_further(piece)]
+        if b"".join(self.vocabulary.tokens[token] for token in ids if token < len(self.vocabulary)) == text:
+            return tuple(ids)
+        # It starts or ends inside a character, or the tokenizer's normaliser changed it.
+        return tuple(map(self._byte_tokens.__getitem__, text)) if self._byte_tokens.keys() >= set(text) else ()
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {text[0]: token for token, text in enumerate(self.vocabulary.tokens) if len(text) == 1}
+
+    def _encode_further(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a whole text, so this one is given a line break to follow."""
+        if not self.vocabulary.strips_space:
+            return self._encode(text)
+        return self._encode("\n" + text)[len(self._encode("\n")) :]
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if len(text) > SLICE:  # only the batch form lets other threads run meanwhile
+            return list(self._encoder.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self._encoder.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _check(self, text: str) -> None:
+        """Refuse what is not Unicode, and what is far too long without the time that encoding all of it would take."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"prompt holds {text[error.start]!a}, which is not a Unicode character") from None
+        count = 0
+        for start in range(0, len(text) - 8 * SLICE, SLICE):
+            count += len(self._encode(text[start : start + SLICE]))
+            if count > 1.1 * self._context:
+                raise RequestError(f"prompt has {len(text)} characters, far beyond a context of {self._context} tokens")
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    found = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: text for key, text in found.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def _open(path: Path) -> Any:
+    """An object that can encode, from either interface of `tokenizers`, with stored truncation and padding off."""
+    try:
+        tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+        if hasattr(tokenizer, "compile"):  # 1.x
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    except Exception as error:  # the library raises a plain Exception
+        raise ModelError(f"{path} is missing or cannot be read: {error}") from error
+    return tokenizer

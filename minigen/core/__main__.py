@@ -1,0 +1,56 @@
+"""`python -m minigen.core FOLDER PROMPT REGEX` continues a prompt greedily under a regex, with the core alone."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from minigen.core.batch import Batch
+from minigen.core.errors import MinigenError
+from minigen.core.guide import PlainGuide, regex_term
+from minigen.core.job import Job, TokenLimit
+from minigen.core.load import load, read_json
+from minigen.core.sampler import Sampling
+from minigen.core.vocabulary import Vocabulary
+
+MAX_TOKENS = 256
+
+
+def complete(folder: Path, prompt: str, pattern: str) -> str:
+    term = regex_term(pattern)
+    eos_ids = read_json(folder / "config.json").get("eos_token_id", [])
+    vocabulary = Vocabulary.from_file(folder / "tokenizer.json", eos_ids=eos_ids)
+    if not (tokens := encode(folder, prompt)):
+        raise MinigenError("the prompt is empty")
+    job = Job(tokens, MAX_TOKENS, vocabulary, PlainGuide(term, vocabulary), Sampling(), [TokenLimit()])
+
+    batch = Batch[Job](load(folder))
+    batch.waiting.append(job)
+    while batch.waiting or batch.running:
+        batch.step()
+
+    if job.error:
+        raise job.error
+    if not job.last.state.nullable:
+        raise MinigenError(f"no match was complete after {MAX_TOKENS} tokens: {bytes(job.text)!r}")
+    return job.text.decode()
+
+
+def encode(folder: Path, text: str) -> list[int]:
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # version 1 has this extra step
+    return list(encoder.encode(text).ids)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m minigen.core", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("prompt")
+    parser.add_argument("regex")
+    arguments = parser.parse_args()
+    try:
+        print(complete(arguments.folder, arguments.prompt, arguments.regex))
+    except MinigenError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,89 @@
+"""The KV cache. A token's keys and values never change, so each is computed once and kept.
+
+A prompt's chunk, one new token and a guess at several are all just rows: some tokens, and where in a cache they go.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from minigen.core.llama import Attend, Layer, Llama
+
+BLOCK = 256  # room is added this many tokens at a time, so that most steps write in place and copy nothing
+
+
+class KVCache:
+    """The keys and values of one request. Rewinding is just shortening `tokens`, and writing again."""
+
+    def __init__(self, expected: int, limit: int) -> None:
+        self.expected, self.limit = expected, limit  # tokens: room is made for the first at once, never past the second
+        self.tokens: list[int] = []  # whose keys and values it holds
+        self.layers: dict[int, mx.array] = {}  # keys above values: [2, kv_heads, room, head_dim]
+
+    def first(self, length: int) -> dict[int, mx.array]:
+        """The layers as far as `length`. Another cache can start from these: its first write copies them."""
+        return {index: stored[:, :, :length] for index, stored in self.layers.items()}
+
+    def write(self, layer: Layer, start: int, new: mx.array) -> tuple[mx.array, mx.array]:
+        """Store keys and values from position `start` on. Returns all keys, and all values, up to there."""
+        _, heads, length, head_dim = new.shape
+        end = start + length
+        stored = self.layers[layer.index] if layer.index in self.layers else new[:, :, :0]
+        if stored.shape[2] < end:
+            room = min(round_up(max(end, self.expected), BLOCK), self.limit)
+            blank = mx.zeros((2, heads, room - start, head_dim), new.dtype)
+            stored = self.layers[layer.index] = mx.concatenate([stored[:, :, :start], blank], axis=2)
+        stored[:, :, start:end] = new
+        return stored[:1, :, :end], stored[1:, :, :end]
+
+    def attend(self, layer: Layer, start: int, q: mx.array, new: mx.array) -> mx.array:
+        """softmax(q kᵀ * scale) v, where a query sees no key after its own. q is [length, heads, head_dim]."""
+        k, v = self.write(layer, start, new)  # each [1, kv_heads, end, head_dim]
+        end = k.shape[2]
+        mask = visible(mx.arange(start, end), end, layer.window) if layer.window else "causal"
+        by_head = q.swapaxes(0, 1)[None]  # [1, heads, length, head_dim]
+        mixed = mx.fast.scaled_dot_product_attention(by_head, k, v, scale=layer.scale, mask=mask)
+        return mixed.squeeze(0).swapaxes(0, 1)
+
+
+class Row(NamedTuple):
+    cache: KVCache
+    start: int  # the position of the first token; the cache holds those before it
+    tokens: list[int]
+    sampled: int  # how many of the last tokens need logits
+
+
+def attend_each(rows: Sequence[Row]) -> Attend:
+    """Attention for one pass: each row against its own cache."""
+    cuts = list(itertools.accumulate(len(row.tokens) for row in rows[:-1]))
+
+    def attend(layer: Layer, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        new = mx.stack([k, v]).swapaxes(1, 2)  # [2, kv_heads, T, head_dim]
+        shares = zip(rows, mx.split(q, cuts), mx.split(new, cuts, axis=2))
+        return mx.concatenate([row.cache.attend(layer, row.start, own_q, own_new) for row, own_q, own_new in shares])
+
+    return attend
+
+
+def forward(model: Llama, rows: Sequence[Row], attend: Attend, tokens: mx.array | None = None) -> mx.array:
+    """One pass. Returns the logits of each row's sampled tokens, in order. `tokens` may stand in for the rows' own."""
+    if tokens is None:
+        tokens = mx.array([token for row in rows for token in row.tokens], mx.int32)
+    positions: list[int] = []
+    wanted: list[int] = []
+    for row in rows:
+        positions += range(row.start, row.start + len(row.tokens))
+        wanted += range(len(positions) - row.sampled, len(positions))
+    return model(tokens, mx.array(positions, mx.int32), attend, mx.array(wanted, mx.int32))
+
+
+def visible(positions: mx.array, keys: int, window: int | None) -> mx.array:
+    """Whether the query at each position sees each key: [*positions, keys]."""
+    distance = positions[..., None] - mx.arange(keys)
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def round_up(count: int, unit: int) -> int:
+    return (count + unit - 1) // unit * unit

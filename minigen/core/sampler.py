@@ -1,0 +1,93 @@
+"""From logits to tokens: one graph for all rows, in float32 on the device.
+
+Adding Gumbel noise to each score and taking the best is the same as drawing from the softmax. The noise is a function
+of (seed, position, token), so an answer does not depend on its neighbours, or on how often a position is drawn.
+"""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+NO_TOKEN = -1  # chosen where no token has a finite score
+
+
+class Sampling(NamedTuple):
+    """The defaults filter nothing, and a temperature of 0 takes the best token."""
+
+    temperature: float = 0
+    top_k: float = math.inf  # keep this many of the best tokens,
+    top_p: float = math.inf  # then the fewest that make up this share of their probability,
+    min_p: float = 0  # then those that are at least this likely, compared with the best
+    seed: int = 0
+
+    @property
+    def filters(self) -> bool:
+        return self.temperature > 0 and (self.top_k < math.inf or self.top_p < 1 or self.min_p > 0)
+
+
+class Draw(NamedTuple):
+    """One token to choose."""
+
+    sampling: Sampling
+    position: int
+    mask: bytes | None = None  # for each token, 1 if it is allowed
+    extras: Mapping[str, Any] = {}  # from a policy to a layer above this sampler
+
+
+def apply_masks(scores: mx.array, draws: Sequence[Draw]) -> mx.array:
+    """A forbidden token scores minus infinity, so nothing that follows can choose it."""
+    if all(draw.mask is None for draw in draws):
+        return scores
+    everything = b"\1" * scores.shape[1]
+    joined = b"".join(draw.mask or everything for draw in draws)
+    allowed = mx.array(memoryview(joined).cast("?")).reshape(scores.shape)  # type: ignore[arg-type]
+    return mx.where(allowed, scores, -mx.inf)
+
+
+def sample(scores: mx.array, draws: Sequence[Draw]) -> mx.array:
+    """A token for each row of `scores`, which is [draws, vocabulary]."""
+    best = scores.max(axis=1, keepdims=True)
+    settings = [draw.sampling for draw in draws]
+    if any(sampling.temperature for sampling in settings):
+        scores = (scores - best) / column([sampling.temperature or 1 for sampling in settings])
+        if any(sampling.filters for sampling in settings):
+            ranked = mx.sort(scores, axis=1)[:, ::-1]
+            scores = mx.where(scores >= cutoff(ranked, settings), scores, -mx.inf)
+        is_random = column([sampling.temperature > 0 for sampling in settings])
+        ids = mx.broadcast_to(mx.arange(scores.shape[1]), scores.shape)
+        scores = scores + is_random * gumbel_noise(draws, ids)
+    tokens = mx.argmax(scores, axis=1).astype(mx.int32)
+    return mx.where(mx.abs(best.squeeze(1)) < mx.inf, tokens, NO_TOKEN)
+
+
+def cutoff(ranked: mx.array, settings: Sequence[Sampling], unranked: mx.array | float = 0) -> mx.array:
+    """The lowest score that each row's filters keep. It is a score and not a rank, so that equal tokens fare alike.
+
+    `ranked` holds each row's scores from the best, 0, down. `unranked` is the weight of any tokens left out of it.
+    """
+    top_k = column([sampling.top_k for sampling in settings])
+    top_p = column([sampling.top_p for sampling in settings])
+    min_p = column([sampling.min_p for sampling in settings])
+    weights = mx.exp(ranked) * (mx.arange(ranked.shape[1]) < top_k)  # probabilities, over that of the best
+    total = weights.sum(axis=1, keepdims=True) + unranked
+    better = mx.cumsum(weights, axis=1, inclusive=False)
+    kept = (weights > 0) & (better <= top_p * total) & (weights >= min_p)
+    return mx.where(kept, ranked, 0).min(axis=1, keepdims=True)
+
+
+def gumbel_noise(draws: Sequence[Draw], ids: mx.array) -> mx.array:
+    """Noise for these tokens of each row. Every number has a random key of its own, made of two 32-bit words."""
+    names = [f"{draw.sampling.seed} {draw.position}" for draw in draws]
+    digests = [hashlib.blake2s(name.encode(), digest_size=8).digest() for name in names]
+    words = mx.array([[int.from_bytes(digest[:4]), int.from_bytes(digest[4:])] for digest in digests], mx.uint32)
+    first, second = mx.broadcast_to(words[:, :1], ids.shape), words[:, 1:] ^ ids.astype(mx.uint32)
+    keys = mx.stack([first, second], axis=2).reshape(-1, 2)
+    uniform = mx.vmap(lambda key: mx.random.uniform(key=key))(keys).reshape(ids.shape)
+    return -mx.log(-mx.log(mx.maximum(uniform, 1e-12)))
+
+
+def column(values: Sequence[float]) -> mx.array:
+    return mx.array([float(value) for value in values])[:, None]

@@ -1,0 +1,134 @@
+"""From a request to what the model reads, and to the stages that its answer may have."""
+
+import json
+from typing import Any, NamedTuple
+
+from minigen.chat import schemas
+from minigen.chat.adapting import calls_as_text, render_whole, with_tools_described
+from minigen.chat.dialect import Dialect
+from minigen.chat.messages import Json, arguments_schema, offered_tools
+from minigen.chat.stages import Calls, Stages, Thought
+from minigen.chat.tokenizer import Tokenizer
+from minigen.constraint import JsonSchema
+from minigen.constraint.kinds import from_json
+from minigen.engine.request import Request
+from minigen.errors import ConstraintError, RequestError
+
+CONTINUE_HERE = "5208736149052"
+NEED_A_TEMPLATE = ["tools", "template_options", "continue_final_message"]
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    is_chat: bool = False
+    starts_text: bool = False  # whether the answer is a text of its own, rather than the rest of one
+    thought: Thought = "none"
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.dialect = tokenizer, Dialect(tokenizer)
+
+    def encode(self, request: Request) -> Encoded:
+        prompt: Any = request.prompt
+        if not isinstance(prompt[0], int | str) or (isinstance(prompt, str) and self._chats(request)):
+            return self._encode_chat(
+                request, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            )
+        shown = request.constraint if request.show_schema and isinstance(request.constraint, JsonSchema) else None
+        for name in NEED_A_TEMPLATE if isinstance(prompt, str) or not shown else ["show_schema"]:
+            if getattr(request, name):
+                raise RequestError(f"{name} needs a chat template, but this prompt is continued as it is")
+        if isinstance(prompt, str):
+            tokens = self.tokenizer.encode_text(f"{schemas.described(shown)}\n\n{prompt}" if shown else prompt)
+        else:
+            tokens = list(prompt)
+        if not _asks_about_thinking(request):
+            return Encoded(tokens)
+        pieces = self.dialect.vocabulary.tokens
+        end = b"".join(pieces[token] for token in tokens[-32:] if 0 <= token < len(pieces)).rstrip()
+        is_open = bool(self.dialect.thought) and end.endswith(self.dialect.encoded(self.dialect.thought[0]))
+        may_open = bool(self.dialect.thought) and _may_think(request)
+        return Encoded(tokens, thought="open" if is_open else "optional" if may_open else "none")
+
+    def stages(self, request: Request, encoded: Encoded) -> tuple[Stages | None, bool]:
+        """None for plain free text, which needs no guide. Also whether any array must have unique items."""
+        if not (request.constraint or request.tools or _asks_about_thinking(request)):
+            return None, False
+        tools = {tool["function"]["name"]: _arguments(tool) for tool in _offered(request)}
+        is_named = not isinstance(request.tool_choice, str)
+        calls = Calls(
+            {name: schema._term for name, schema in tools.items()},
+            required=is_named or request.tool_choice == "required",
+            several=request.parallel_tool_calls and not is_named,
+        )
+        strips_space = encoded.starts_text and self.tokenizer.vocabulary.strips_space
+        answer = request.constraint._term if request.constraint else None
+        has_unique = any(getattr(schema, "_has_unique", False) for schema in [request.constraint, *tools.values()])
+        return Stages(self.dialect, strips_space, encoded.thought, answer, calls), has_unique
+
+    def _chats(self, request: Request) -> bool:
+        return self.tokenizer.template.exists and not request.raw
+
+    def _encode_chat(self, request: Request, messages: Any) -> Encoded:
+        messages, tools, variables = list(messages), _offered(request), dict(request.template_options or {})
+        if request.thinking is not None or request.thinking_tokens == 0:
+            variables = dict.fromkeys(["enable_thinking", "thinking"], _may_think(request)) | variables
+        if request.show_schema and isinstance(request.constraint, JsonSchema):
+            messages = schemas.with_schema(messages, request.constraint)
+        if not request.special_tokens:
+            messages = list(map(self._defused, messages))
+            tools, variables = self.tokenizer.defused(tools), self.tokenizer.defused(variables)
+        if not self.dialect.shows_calls:
+            messages = calls_as_text(messages)
+        if tools and not self.dialect.shows_tools:
+            messages, tools = with_tools_described(messages, tools), []
+        if request.continue_final_message:
+            return self._encode_continued(messages, tools, variables)
+
+        text = render_whole(self.tokenizer.template, messages, tools, **variables)
+        thought: Thought = "none"
+        if self.dialect.thought:  # only the very end counts, as earlier text may hold the markers too
+            opener, closer = self.dialect.thought
+            if text.rstrip().endswith(opener):
+                thought, text = ("open", text) if _may_think(request) else ("none", f"{text}\n{closer}\n\n")
+            elif _may_think(request) and not text.rstrip().endswith(closer):
+                thought = "optional"
+        return Encoded(self.tokenizer.encode_chat(text), True, True, thought)
+
+    def _encode_continued(self, messages: list[Json], tools: list[Json], variables: Json) -> Encoded:
+        *earlier, last = messages
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise RequestError("continue_final_message needs a last message of text from the assistant")
+        marked = [*earlier, last | {"content": last["content"] + CONTINUE_HERE}]
+        whole = render_whole(self.tokenizer.template, marked, tools, **variables, add_generation_prompt=False)
+        opener, closer = self.dialect.thought or ("", "")
+        is_open = last["content"].rfind(opener) > last["content"].rfind(closer)
+        tokens = self.tokenizer.encode_chat(whole[: whole.rfind(CONTINUE_HERE)])
+        return Encoded(tokens, True, not last["content"], "open" if is_open else "none")
+
+    def _defused(self, message: Json) -> Json:
+        """An answer's text may hold the markers that are not special tokens, so the assistant's own keep theirs."""
+        controls, pieces = self.tokenizer.controls, self.tokenizer.vocabulary.tokens
+        own = [marker for marker in self.dialect.symbols if pieces[controls[marker]]]
+        content = self.tokenizer.defused(message["content"], own if message["role"] == "assistant" else ())
+        return self.tokenizer.defused(message | {"content": ""}) | {"content": content}
+
+
+def _offered(request: Request) -> list[Json]:
+    return offered_tools(request.tools or (), request.tool_choice)  # type: ignore[arg-type]
+
+
+def _arguments(tool: Json) -> Any:
+    try:
+        return from_json("json", json.dumps(arguments_schema(tool)))
+    except ConstraintError as error:
+        raise ConstraintError(f"the tool {tool['function']['name']!r} cannot be enforced: {error}") from None
+
+
+def _asks_about_thinking(request: Request) -> bool:
+    return request.thinking is not None or request.thinking_tokens is not None or bool(request.template_options)
+
+
+def _may_think(request: Request) -> bool:
+    return request.thinking is not False and request.thinking_tokens != 0

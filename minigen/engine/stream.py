@@ -1,0 +1,106 @@
+"""An answer in pieces, for `for` and for `async for`."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, Self
+
+from minigen.constraint import JsonSchema
+from minigen.engine.job import Job, describe
+from minigen.engine.request import Result, T
+from minigen.errors import MinigenError
+from minigen.policies.cursor import partial_value
+
+
+class Runner(Protocol):
+    """What a stream needs of its engine."""
+
+    def follow(self, job: Job, notify: Callable[[], object]) -> None: ...
+    def cancel(self, job: Job) -> None: ...
+    def _cancel_soon(self, job: Job) -> None: ...
+    def _step_until(self, done: Callable[[], bool]) -> None: ...
+
+
+class Stream(Generic[T]):
+    """The pieces of an answer. They join to `result.text`. Closing or dropping the stream cancels the request."""
+
+    def __init__(self, engine: Runner, job: Job) -> None:
+        self._engine, self._job = engine, job
+        self._pieces: list[str] = []  # those handed out
+        self._updates_read = 0
+
+    @property
+    def result(self) -> Result[T] | None:
+        return self._job.result
+
+    @property
+    def partial(self) -> Any:
+        """Under a schema, the JSON value of the pieces so far, in plain types. None until there is one."""
+        return partial_value("".join(self._pieces)) if isinstance(self._job.request.constraint, JsonSchema) else None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        self._engine._step_until(self._has_news)
+        if piece := self._take():
+            return piece
+        raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(changed.set)
+
+        self._engine.follow(self._job, notify)
+        try:
+            while not self._has_news():
+                await changed.wait()
+                changed.clear()
+        except asyncio.CancelledError:
+            self._engine._cancel_soon(self._job)
+            raise
+        if piece := self._take():
+            return piece
+        raise StopAsyncIteration
+
+    def _has_news(self) -> bool:
+        """Whether there is more text, or the answer has ended."""
+        has_ended, entries = self._job.result is not None, self._job.output.entries
+        while self._updates_read < len(entries) and not entries[self._updates_read].update.text:
+            self._updates_read += 1
+        return has_ended or self._updates_read < len(entries)
+
+    def _take(self) -> str | None:
+        job = self._job
+        if self._updates_read < len(job.output.entries):
+            self._pieces.append(job.output.entries[self._updates_read].update.text)
+            self._updates_read += 1
+            return self._pieces[-1]
+        if job.error and not job.last.done:  # a validator's objection comes as a result, with its text
+            raise job.error if isinstance(job.error, MinigenError) else MinigenError(describe(job.error))
+        return None
+
+    def close(self) -> None:
+        self._engine.cancel(self._job)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._engine._cancel_soon(self._job)
+        await asyncio.to_thread(self.close)
+
+    def __del__(self) -> None:
+        self._engine._cancel_soon(self._job)

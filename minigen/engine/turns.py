@@ -1,0 +1,82 @@
+"""Who runs the next step. Any caller that is waiting does, for everyone; for those that cannot, one thread does."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import mlx.core as mx
+
+T = TypeVar("T")
+
+
+class Turns:
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step
+        # An ordinary stream belongs to one thread. This one is shared, and `_turn` keeps it to one at a time.
+        self._stream = mx.new_thread_unsafe_stream(mx.default_device())
+        self._turn = threading.RLock()
+        self._changed = threading.Condition()
+        self._errands: set[object] = set()  # callers that need one turn; they go before those that keep stepping
+        self._followed: set[object] = set()
+        self._background: threading.Thread | None = None
+        self._closed = False
+
+    def once(self, action: Callable[[], T]) -> T:
+        results: list[T] = []
+        ticket = object()
+        try:
+            self._errands.add(ticket)
+            self._take(lambda: results.append(action()), lambda: bool(results), is_errand=True)
+        finally:
+            self._errands.discard(ticket)
+        return results[0]
+
+    def step_until(self, done: Callable[[], bool]) -> None:
+        """Another thread's steps may bring that about."""
+        self._take(self._step, done, is_errand=False)
+
+    def follow(self, job: object) -> None:
+        """Step in the background until `unfollow`. The thread then waits, as a new one would need new GPU plans."""
+        with self._changed:
+            self._followed.add(job)
+            if self._background is None:
+                self._background = threading.Thread(target=self._step_for_others, name="minigen", daemon=True)
+                self._background.start()
+            self._changed.notify_all()
+
+    def unfollow(self, job: object) -> None:
+        self._followed.discard(job)
+
+    def close(self) -> None:
+        """Wait for the step in progress. MLX aborts the process if a daemon thread is still inside it at exit."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        with self._turn:
+            pass
+        if self._background and self._background is not threading.current_thread():
+            self._background.join(1)
+
+    def _step_for_others(self) -> None:
+        while not self._closed:
+            self.step_until(lambda: self._closed or not self._followed)
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or self._followed)
+        mx.clear_streams()
+
+    def _take(self, action: Callable[[], None], done: Callable[[], bool], is_errand: bool) -> None:
+        while not done():
+            try:
+                with self._changed:
+                    parked = self._closed and threading.current_thread().daemon
+                    if parked or (self._errands and not is_errand) or not self._turn.acquire(False):
+                        self._changed.wait(0.05)
+                        continue
+                with mx.stream(self._stream):
+                    action()
+            finally:
+                with contextlib.suppress(RuntimeError):  # not held; asking first would leave a gap for Ctrl-C
+                    self._turn.release()
+                    with self._changed:
+                        self._changed.notify_all()

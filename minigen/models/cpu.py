@@ -1,0 +1,102 @@
+"""The CPU's tricks. Each gives the same result as the core's plain form, and was measured with OpenBLAS on two cores.
+
+MLX's CPU back end is fast only in what it hands to BLAS, so most of them turn something else into a matrix product.
+"""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from minigen import blas
+from minigen.core.cache import KVCache, Row, attend_each
+from minigen.core.llama import Attend, Layer, Llama, Transform
+from minigen.models.weights import Matrix
+
+UNPACK_ROWS = 8
+BLAS_TILE = 16
+MAX_REARRANGED_OUTPUTS = 30_000  # rearranging takes a second copy, too much for a vocabulary's matrix
+
+
+class CpuLlama(Llama):
+    def rotation(self, positions: mx.array) -> Transform:
+        """Rope as a product with one matrix for each position. The fused one takes 19 times as long for a token."""
+        dims = mx.arange(2 * self.periods.size)
+        pair_of = dims // 2 if self.interleaved else dims % self.periods.size
+        quarter_turn = mx.sign(dims - dims[:, None]) * (pair_of[:, None] == pair_of)  # takes (a, b) to (-b, a)
+        angles = positions[:, None, None] * mx.reciprocal(self.periods)[pair_of]  # [T, 1, head_dim]
+        matrices = mx.cos(angles) * mx.eye(dims.size) + mx.sin(angles) * quarter_turn  # [T, head_dim, head_dim]
+        matrices = matrices.astype(self.norm.dtype)
+        return lambda x: x @ matrices
+
+    def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
+        return gate / (1 + exp(-gate)) * up
+
+
+def exp(x: mx.array) -> mx.array:
+    """`power` takes less than half the time of `exp`, and a third of that of `sigmoid`."""
+    return mx.power(math.e, x) if x.dtype == mx.float32 else mx.exp(x)
+
+
+def tuned(matrix: Matrix) -> Transform:
+    if matrix.packing:
+        return lambda x: _quantized_product(x, matrix)
+    if not blas.has_avx2_kernels():
+        return matrix
+    # OpenBLAS's AVX2 kernels are faster on the transposed layout. Its AVX-512 ones are not.
+    transposed = matrix.arrays[0].T
+    if transposed.shape[1] <= MAX_REARRANGED_OUTPUTS:
+        transposed = mx.contiguous(transposed)
+    mx.eval(transposed)
+    return lambda x: _tiled_product(x, transposed)
+
+
+def _quantized_product(x: mx.array, matrix: Matrix) -> mx.array:
+    """From 8 rows on, unpacking the matrix for BLAS beats `quantized_matmul`."""
+    if x.shape[0] < UNPACK_ROWS:
+        return matrix(x)
+    return x @ mx.dequantize(*matrix.arrays, **matrix.packing or {}).astype(x.dtype).T
+
+
+def _tiled_product(x: mx.array, transposed: mx.array) -> mx.array:
+    """The AVX2 kernels take longer over more than a quarter of a tile of rows than over a whole one."""
+    rows = x.shape[0]
+    if BLAS_TILE // 4 < rows < BLAS_TILE:
+        return (mx.pad(x, [(0, BLAS_TILE - rows), (0, 0)]) @ transposed)[:rows]
+    return x @ transposed
+
+
+def step_cost(rows: int) -> float:
+    """Reading the weights is most of a small step. One row is cheaper still, as BLAS has a kernel just for that."""
+    return 7 if rows == 1 else 7 + rows
+
+
+class FoldedCache(KVCache):
+    def attend(self, layer: Layer, start: int, q: mx.array, new: mx.array) -> mx.array:
+        """One token sees every key, so the heads that share keys go through as the rows of one product."""
+        if q.shape[0] > 1:
+            return super().attend(layer, start, q, new)
+        k, v = self.write(layer, start, new)
+        if layer.window:
+            k, v = k[:, :, -layer.window :], v[:, :, -layer.window :]
+        folded = q.reshape(1, k.shape[1], -1, q.shape[2])  # [1, kv_heads, heads that share them, head_dim]
+        return mx.fast.scaled_dot_product_attention(folded, k, v, scale=layer.scale).reshape(q.shape)
+
+
+class RowCaches:
+    """A cache of its own for each row. The CPU reads masked keys too, so one long row slowed a shelf 4.7 times."""
+
+    def reserved(self, limit: int) -> int:
+        return limit
+
+    def open(self, expected: int, limit: int) -> KVCache:
+        return FoldedCache(expected, limit)
+
+    def attention(self, rows: Sequence[Row]) -> Attend:
+        return attend_each(rows)
+
+    def written(self, rows: Sequence[Row]) -> list[mx.array]:
+        return [stored for row in rows if not row.sampled for stored in row.cache.layers.values()]
+
+    def close(self, cache: KVCache) -> None:
+        cache.layers = {}

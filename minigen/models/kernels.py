@@ -1,0 +1,97 @@
+"""What a device brings to the core: its forward pass, its caches, its sampler and its prices."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+
+from minigen import device
+from minigen.core.cache import KVCache, Row
+from minigen.core.llama import Attend, Llama, Transform
+from minigen.core.sampler import Draw, sample
+from minigen.errors import ModelError
+from minigen.models import cpu, shelves, shortlist
+from minigen.models.weights import Matrix
+
+# The time of a 4-bit product by its rows, against one row, on an M3 Max (from MLX's issue 3863; odd rows filled in).
+METAL_COSTS = [1.0, 1.0, 1.15, 1.3, 1.65, 2.0, 2.25, 2.5, 3.2]
+METAL_TILE, METAL_TILE_COST = 32, 3.9
+
+
+class Caches(Protocol):
+    """The KV caches of a batch. A quantized cache would be another of these."""
+
+    def reserved(self, limit: int) -> int:
+        """The room, in tokens, that a cache of up to `limit` tokens may come to take."""
+
+    def open(self, expected: int, limit: int) -> KVCache: ...
+
+    def attention(self, rows: Sequence[Row]) -> Attend: ...
+
+    def written(self, rows: Sequence[Row]) -> list[mx.array]:
+        """The arrays that a pass over these rows has changed."""
+
+    def close(self, cache: KVCache) -> None: ...
+
+
+class Kernels(NamedTuple):
+    llama: type[Llama]
+    tuned: Callable[[Matrix], Transform]
+    caches: Callable[[Llama, mx.Dtype, int], Caches]  # given the most tokens that they may hold together
+    sample: Callable[[mx.array, Sequence[Draw]], mx.array]
+    step_tokens: int  # of prompts in one step: enough to keep the device busy, few enough that streams keep moving
+    runs_ahead: bool  # on the CPU, the host and the device would only compete
+    step_cost: Callable[[int], float]  # by its rows, in any unit
+    max_draft: int
+    min_chance: float  # that a drafted token is kept, below which it is not even priced
+
+
+class GpuLlama(Llama):
+    def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
+        return _fused_swiglu(gate, up)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _fused_swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    """One kernel in place of three. The CPU does without, as compiling there calls a C++ compiler."""
+    return gate * mx.sigmoid(gate) * up
+
+
+def _gpu_cost(rows: int) -> float:
+    if rows <= len(METAL_COSTS):
+        return METAL_COSTS[rows - 1]
+    return METAL_TILE_COST * ((rows + METAL_TILE - 1) // METAL_TILE)
+
+
+CPU = Kernels(
+    llama=cpu.CpuLlama,
+    tuned=cpu.tuned,
+    caches=lambda *_: cpu.RowCaches(),
+    sample=shortlist.sample,
+    step_tokens=256,
+    runs_ahead=False,
+    step_cost=cpu.step_cost,
+    max_draft=15,
+    min_chance=0.12,
+)
+GPU = Kernels(
+    llama=GpuLlama,
+    tuned=lambda matrix: matrix,
+    caches=shelves.Shelves,
+    sample=sample,
+    step_tokens=1024,
+    runs_ahead=True,
+    step_cost=_gpu_cost,
+    max_draft=shelves.SHORT_ROW - 1,
+    min_chance=0.5,
+)
+
+
+def chosen() -> Kernels:
+    """The device's own, unless MINIGEN_KERNELS says otherwise. Both sets run on any back end."""
+    name = os.environ.get("MINIGEN_KERNELS") or ("cpu" if device.on_cpu() else "gpu")
+    if name not in ("cpu", "gpu"):
+        raise ModelError(f"MINIGEN_KERNELS must be cpu or gpu, not {name!r}")
+    return CPU if name == "cpu" else GPU

@@ -1,0 +1,81 @@
+"""Rope scaling, which stretches a model's context. Each kind only changes how slowly each pair of dimensions turns."""
+
+import math
+from typing import Any, NamedTuple
+
+COMMON_SETTINGS = {"rope_type", "rope_theta", "original_max_position_embeddings", "factor"}
+SETTINGS = {
+    "default": set(),
+    "linear": set(),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {"beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate"},
+}
+WITHOUT_EFFECT = {"finetuned", "attn_factor", "extrapolation_factor"}  # neither transformers nor mlx-lm reads these
+
+
+class Rope(NamedTuple):
+    periods: list[float]
+    interleaved: bool
+    magnitude: float = 1  # scales queries and keys
+    reach: int = 0  # yarn is often switched on without raising max_position_embeddings
+
+
+def read_rope(config: dict[str, Any], head_dim: int, context: int) -> Rope:
+    settings = _settings(config, context)
+    kind = settings["rope_type"]
+    if not isinstance(kind, str) or kind not in SETTINGS:
+        raise ValueError(f"rope scaling of type {kind!r} is not supported")
+    if unknown := settings.keys() - COMMON_SETTINGS - SETTINGS[kind] - WITHOUT_EFFECT:
+        raise ValueError(f"the rope setting {min(unknown)} is not supported")
+    try:
+        periods = [settings["rope_theta"] ** (index / head_dim) for index in range(0, head_dim, 2)]
+        # A pair keeps its speed (share 0), is slowed by the whole factor (share 1), or lies between.
+        factor = 1 if kind == "default" else settings["factor"]
+        shares = _slowed_shares(settings, periods)
+        periods = [period / (1 - share + share / factor) for period, share in zip(periods, shares)]
+        interleaved = bool(config.get("rope_traditional") or config.get("rope_interleaved"))
+        if kind != "yarn":
+            return Rope(periods, interleaved)
+        reach = int(settings["original_max_position_embeddings"] * factor)
+        return Rope(periods, interleaved, _yarn_magnitude(settings), reach)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise ValueError(f"a setting of {kind} rope is missing or wrong: {error}") from error
+
+
+def _settings(config: dict[str, Any], context: int) -> dict[str, Any]:
+    """One dictionary from the older `rope_theta` and `rope_scaling` and the newer `rope_parameters`."""
+    given = [config.get("rope_parameters", {}), config.get("rope_scaling", {})]
+    if not all(isinstance(part, dict) for part in given):
+        raise ValueError("rope_parameters and rope_scaling must be objects")
+    settings = {key: value for part in given for key, value in part.items() if value is not None}
+    settings.setdefault("rope_type", settings.pop("type", "default"))
+    settings.setdefault("rope_theta", config.get("rope_theta", 1e6 if config["model_type"] == "qwen2" else 1e4))
+    settings.setdefault("original_max_position_embeddings", 8192 if settings["rope_type"] == "llama3" else context)
+    if settings.get("partial_rotary_factor") == 1:
+        del settings["partial_rotary_factor"]
+    return settings
+
+
+def _slowed_shares(settings: dict[str, Any], periods: list[float]) -> list[float]:
+    trained = settings["original_max_position_embeddings"]
+    if settings["rope_type"] == "llama3":
+        low, high = settings.get("low_freq_factor", 1.0), settings.get("high_freq_factor", 4.0)
+        shares = [(high - trained / (2 * math.pi * period)) / (high - low or 1e-9) for period in periods]
+    elif settings["rope_type"] == "yarn":
+        low, high = (
+            len(periods) * math.log(trained / (2 * math.pi * turns), settings["rope_theta"])
+            for turns in (settings.get("beta_fast", 32), settings.get("beta_slow", 1))
+        )
+        if settings.get("truncate", True):
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * len(periods) - 1)
+        shares = [(pair - low) / (high - low or 0.001) for pair in range(len(periods))]
+    else:
+        shares = [1.0] * len(periods)
+    return [min(max(share, 0.0), 1.0) for share in shares]
+
+
+def _yarn_magnitude(settings: dict[str, Any]) -> float:
+    growth = 0.1 * math.log(max(settings["factor"], 1))
+    default = (1 + growth * settings.get("mscale", 1)) / (1 + growth * settings.get("mscale_all_dim", 0))
+    return settings.get("attention_factor", default)

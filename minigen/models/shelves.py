@@ -1,0 +1,210 @@
+"""The KV cache for a GPU, where each kernel costs a launch: rows share arrays, so that one call serves them all.
+
+A shelf holds rows of about one length, a slot for each. Its room is a power of two, so a row takes at most twice what
+it needs, and a long row never makes short ones long. A row that outgrows its shelf moves to the next.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from minigen.core.cache import BLOCK, KVCache, Row, round_up, visible
+from minigen.core.llama import Attend, Layer, Llama
+
+SHORT_ROW = 5  # tokens; a longer row is a chunk of a prompt, and gets an attention call of its own
+
+
+@dataclass(eq=False)
+class Shelf:
+    room: int
+    capacity: int  # slots, used or not
+    layers: list[mx.array]  # keys above values: [2, capacity, kv_heads, room, head_dim]
+
+
+class Slot(KVCache):
+    """A row's place on a shelf. Until its first pass it has none, and `layers` holds any prefix that it starts from."""
+
+    place: tuple[Shelf, int] | None = None
+
+    def first(self, length: int) -> dict[int, mx.array]:
+        if self.place is None:
+            return super().first(length)
+        shelf, index = self.place
+        return {layer: stored[:, index, :, :length] for layer, stored in enumerate(shelf.layers)}
+
+
+class Shelves:
+    """Shelves are known only through their slots, so an interrupted move leaves each slot valid where it is."""
+
+    def __init__(self, model: Llama, dtype: mx.Dtype, limit: int) -> None:
+        self.model, self.dtype, self.limit = model, dtype, limit
+        self.slots: list[Slot] = []
+        # CUDA has no fused kernel for one query under a mask, so there the heads that share keys act as its queries.
+        # Metal has one, and folding would hide the sharing from its kernels for long contexts.
+        self.folds = mx.cuda.is_available()
+
+    def reserved(self, limit: int) -> int:
+        room = max(BLOCK, 1 << (limit - 1).bit_length())
+        return max(min(room, self.limit), limit)
+
+    def open(self, expected: int, limit: int) -> KVCache:
+        self.slots.append(Slot(expected, limit))
+        return self.slots[-1]
+
+    def close(self, cache: KVCache) -> None:
+        self.slots = [slot for slot in self.slots if slot is not cache]
+        if isinstance(cache, Slot):
+            cache.place, cache.layers = None, {}
+
+    def written(self, rows: Sequence[Row]) -> list[mx.array]:
+        return [stored for shelf in self.occupants() for stored in shelf.layers]
+
+    def occupants(self) -> dict[Shelf, dict[int, Slot]]:
+        found: dict[Shelf, dict[int, Slot]] = {}
+        for slot in self.slots:
+            if slot.place:
+                found.setdefault(slot.place[0], {})[slot.place[1]] = slot
+        return found
+
+    def attention(self, rows: Sequence[Row]) -> Attend:
+        self._make_room(rows)
+        return Pass(rows, self.model.kv_heads, self.folds).attend
+
+    def _make_room(self, rows: Sequence[Row]) -> None:
+        moving: dict[int, list[Slot]] = {}
+        for row in rows:
+            assert isinstance(row.cache, Slot)
+            needed = max(row.start + len(row.tokens), row.cache.expected)
+            if row.cache.place is None or row.cache.place[0].room < needed:
+                moving.setdefault(self.reserved(needed), []).append(row.cache)
+        for room, newcomers in moving.items():
+            self._move(room, newcomers)
+        # Empty slots save a copy when the next row comes, but they count as memory, and attention runs over them.
+        occupants = self.occupants()
+        too_large = sum(shelf.capacity * shelf.room for shelf in occupants) > self.limit
+        for shelf, slots in occupants.items():
+            if len(slots) < shelf.capacity and (too_large or 2 * len(slots) <= shelf.capacity):
+                self._rebuild(shelf.room, list(slots.values()))
+
+    def _move(self, room: int, newcomers: list[Slot]) -> None:
+        shelf, used = next((entry for entry in self.occupants().items() if entry[0].room == room), (None, {}))
+        if shelf is None or len(used) + len(newcomers) > shelf.capacity:
+            return self._rebuild(room, [*used.values(), *newcomers])
+        empty = [index for index in range(shelf.capacity) if index not in used]
+        for slot, index in zip(newcomers, empty):
+            for stored, contents in zip(shelf.layers, self._contents(slot, room)):
+                stored[:, index] = contents
+            slot.place, slot.layers = (shelf, index), {}
+        return None
+
+    def _rebuild(self, room: int, slots: list[Slot]) -> None:
+        """A new shelf with just these slots."""
+        by_layer = zip(*(self._contents(slot, room) for slot in slots))
+        shelf = Shelf(room, len(slots), [mx.stack(list(contents), axis=1) for contents in by_layer])
+        for index, slot in enumerate(slots):
+            slot.place, slot.layers = (shelf, index), {}
+
+    def _contents(self, slot: Slot, room: int) -> list[mx.array]:
+        """What a slot holds, then zeros: a NaN left by an earlier row would spoil attention even under the mask."""
+        if layers := slot.first(room):
+            return [mx.pad(stored, [(0, 0), (0, 0), (0, room - stored.shape[2]), (0, 0)]) for stored in layers.values()]
+        shape = (2, self.model.kv_heads, room, 2 * self.model.periods.size)
+        return [mx.broadcast_to(mx.array(0, self.dtype), shape)] * len(self.model.layers)
+
+
+@dataclass
+class Entry:
+    """A row of a pass, on its shelf."""
+
+    slot: int
+    positions: range
+    tokens: range  # the indices of its tokens in the pass
+
+
+class Selection:
+    """Some rows of an array. If they are neighbours in order, as they mostly are, taking them launches nothing."""
+
+    def __init__(self, indices: list[int]) -> None:
+        in_order = indices == list(range(indices[0], indices[-1] + 1))
+        self.key = slice(indices[0], indices[-1] + 1) if in_order else mx.array(indices, mx.int32)
+        self.size = len(indices) if in_order else None
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return x if x.shape[0] == self.size else x[self.key]
+
+
+class Write:
+    """The one scatter that puts a pass's new keys and values on a shelf."""
+
+    def __init__(self, shelf: Shelf, entries: list[Entry], kv_heads: int) -> None:
+        self.shelf = shelf
+        self.select = Selection([token for entry in entries for token in entry.tokens])
+        slots = mx.array([[entry.slot] for entry in entries for _ in entry.tokens], mx.int32)
+        positions = mx.array([[position] for entry in entries for position in entry.positions], mx.int32)
+        self.where = (mx.array([[[0]], [[1]]]), slots, mx.array(list(range(kv_heads))), positions)
+
+    def __call__(self, layer: Layer, k: mx.array, v: mx.array) -> None:
+        self.shelf.layers[layer.index][self.where] = mx.stack([self.select(k), self.select(v)])
+
+
+class Read:
+    """One attention call, over neighbouring slots. Its queries form a grid of [slots, longest row]."""
+
+    def __init__(self, shelf: Shelf, entries: list[Entry], folds: bool) -> None:
+        self.shelf, self.folds = shelf, folds
+        by_slot = {entry.slot: entry for entry in entries}
+        self.slots = slice(min(by_slot), max(by_slot) + 1)
+        self.width = max(len(entry.tokens) for entry in entries)
+        self.tokens: list[int | None] = []  # for each cell of the grid; None where it only pads
+        positions: list[int] = []
+        for slot in range(self.slots.start, self.slots.stop):
+            entry = by_slot.get(slot, Entry(slot, range(0), range(0)))
+            padding = self.width - len(entry.tokens)
+            self.tokens += [*entry.tokens, *[None] * padding]
+            positions += [*entry.positions, *[0] * padding]
+        self.select = Selection([token or 0 for token in self.tokens])
+        # cuDNN builds a plan for each length of keys, so lengths are rounded up to repeat.
+        self.end = end = min(round_up(max(positions) + 1, BLOCK), shelf.room)
+        grid = mx.array(positions, mx.int32).reshape(-1, 1, self.width)
+        self.mask = functools.cache(lambda window: visible(grid, end, window))  # [slots, 1, width, end]
+
+    def __call__(self, layer: Layer, q: mx.array) -> mx.array:
+        """The mix for each cell of the grid: [cells, heads, head_dim]."""
+        stored, q = self.shelf.layers[layer.index], self.select(q)
+        k, v = stored[0, self.slots, :, : self.end], stored[1, self.slots, :, : self.end]
+        _, heads, head_dim = q.shape
+        if self.width == 1:
+            grid = q.reshape(k.shape[0], k.shape[1] if self.folds else heads, -1, head_dim)
+        else:
+            grid = q.reshape(-1, self.width, heads, head_dim).swapaxes(1, 2)  # [slots, heads, width, head_dim]
+        mixed = mx.fast.scaled_dot_product_attention(grid, k, v, scale=layer.scale, mask=self.mask(layer.window))
+        return (mixed if self.width == 1 else mixed.swapaxes(1, 2)).reshape(q.shape)
+
+
+class Pass:
+    """The indices and masks of one pass, worked out once for all layers."""
+
+    def __init__(self, rows: Sequence[Row], kv_heads: int, folds: bool) -> None:
+        by_shelf: dict[Shelf, list[Entry]] = {}
+        count = 0
+        for row in rows:
+            assert isinstance(row.cache, Slot) and row.cache.place
+            (shelf, slot), length = row.cache.place, len(row.tokens)
+            entry = Entry(slot, range(row.start, row.start + length), range(count, count + length))
+            by_shelf.setdefault(shelf, []).append(entry)
+            count += length
+        self.writes = [Write(shelf, entries, kv_heads) for shelf, entries in by_shelf.items()]
+        self.reads: list[Read] = []
+        for shelf, entries in by_shelf.items():
+            short = [entry for entry in entries if len(entry.tokens) <= SHORT_ROW]
+            chunks = [[entry] for entry in entries if len(entry.tokens) > SHORT_ROW]
+            self.reads += [Read(shelf, group, folds) for group in [short, *chunks] if group]
+        cell_of = {token: cell for cell, token in enumerate(token for read in self.reads for token in read.tokens)}
+        self.in_order = Selection([cell_of[token] for token in range(count)])
+
+    def attend(self, layer: Layer, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        for write in self.writes:
+            write(layer, k, v)
+        return self.in_order(mx.concatenate([read(layer, q) for read in self.reads]))

@@ -1,0 +1,196 @@
+"""Ending loops: wait until a run is far longer than honest data has them, then rewind to its start and close there.
+
+Waiting costs few passes, since repeats are drafted. A stream is held back meanwhile, so it never takes text back.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minigen.core.job import Job, Point, Policy
+from minigen.policies.forcing import Forcing
+from minigen.policies.reading import Reading, place_of
+from minigen.policies.repeats import MAX_CYCLE_BYTES, Item, Run, period_of, repeats_start
+
+REPEATS = 16  # free text may come this many times in a row
+LONG_RUN_ITEMS = 64  # numbers and labels may, and a longer cycle is a loop once its repeats are this many items
+LONG_CYCLE_REPEATS = 3  # but never before it has come this many more times
+MIN_PHRASE_BYTES = 96  # of repeats, so that a ruled line is no loop
+MIN_BYTES_AT_LIMIT = 256
+MAX_DROPPED_BUDGETS = 4
+
+_ENTRY = re.compile(rb"(?:^|(?<=\s)|(?<=\\n)|(?<=\"))\d{1,9}[.)] ")  # starts an entry of a numbered list in free text
+_SEPARATOR = re.compile(rb"(?:[\s,;]|\\n)*\Z")
+
+
+class Passage(NamedTuple):
+    """A string, or a stage of free text."""
+
+    start: int
+    repeats_start: int
+    entry_start: int | None = None
+    last_entry: Item | None = None
+
+
+class Loops(Policy):
+    def __init__(self, forcing: Forcing, reading: Reading, in_free_text: bool) -> None:
+        self.forcing, self.reading, self.in_free_text = forcing, reading, in_free_text
+        self.dropped = 0  # tokens
+        self._prompt: PromptText | None = None
+
+    def note(self, job: Job, before: Point, point: Point) -> Passage | None:
+        place = place_of(point)
+        if place.cursor:
+            start = place.cursor.string_start
+        else:
+            start = place.start if self.in_free_text and place.stage in ("thought", "text", "answer") else None
+        if start is None:
+            return None
+        passage = before.notes[Loops]
+        if passage is None or passage.start != start:
+            passage = Passage(start, start)
+        for entry in _ENTRY.finditer(job.text, max(start, before.size - 12)):
+            if entry.end() > before.size:
+                passage = _with_entry(passage, job.text, entry.start())
+        return passage._replace(repeats_start=repeats_start(job.text, start, passage.repeats_start))
+
+    def review(self, job: Job, point: Point) -> Point | None:
+        at_limit = not self.forcing.guide.fits(point.state, job.max_tokens - point.position)
+        for offset, closer in self._cuts(job, point, at_limit or point.position == job.max_tokens):
+            if cut := self.cut(job, offset, closer):
+                return cut
+        return None
+
+    def cut(self, job: Job, offset: int, closer: bytes | None) -> Point | None:
+        closed = self.forcing.close_at(job, offset, closer, "closing a loop")
+        if not closed or self.dropped > MAX_DROPPED_BUDGETS * job.max_tokens:
+            return None
+        self.dropped += job.last.position + 1 - closed.position
+        return repeated(closed)
+
+    def settled(self, job: Job) -> int:
+        end, passage = job.last.size, job.last.notes[Loops]
+        if passage:
+            end = passage.repeats_start
+        for start, last, _ in reversed(_lists(job.last)):  # an inner cut may yet turn an outer item into a repeat
+            end = min([end, *(run.start for run in last.open_runs(job.text, start, end).values())])
+        return end
+
+    def _cuts(self, job: Job, point: Point, at_limit: bool) -> Iterator[tuple[int, bytes | None]]:
+        """Where a loop might be ended, and with what, best first."""
+        known = [last for _, last, _ in _lists(job.last)]
+        for start, last, is_array in _lists(point):
+            if last in known and not at_limit:  # only an item that has just ended can confirm a loop
+                continue
+            runs = last.open_runs(job.text, start, point.size) if at_limit else last.runs
+            for period, run in runs.items():
+                needed = _items_needed(last, period)
+                is_loop = run.length >= needed or (at_limit and run.length >= 2 * period and _fills(point, run.start))
+                if is_loop and not self._prompt_of(job).holds_run(last, period, run):
+                    offsets = [run.start]
+                    if run.length > needed:  # the first repeats may be needed to reach a least length
+                        offsets.append(next(itertools.islice(last.and_earlier(), needed, None)).end)
+                    for offset in offsets:
+                        yield from [(offset, b"]")] if is_array else self._ends_of_passage(job, point, [offset])
+                    break
+        yield from self._ends_of_passage(job, point, self._phrase_offsets(job, point, at_limit))
+
+    def _phrase_offsets(self, job: Job, point: Point, at_limit: bool) -> list[int]:
+        passage = point.notes[Loops]
+        if not passage or point.size - passage.repeats_start < MIN_PHRASE_BYTES:
+            return []
+        start = passage.repeats_start
+        period, length = period_of(job.text, passage.start, start) or MAX_CYCLE_BYTES, point.size - start
+        needed = max(_repeats_needed(period, MAX_CYCLE_BYTES), MIN_PHRASE_BYTES)
+        is_loop = length >= needed or (at_limit and length >= 2 * period and _fills(point, start))
+        if not is_loop or self._prompt_of(job).holds_phrase(job.text[start:]):
+            return []
+        # A few bytes on there is the end of a character. Later still, the repeats that a least length demands are kept.
+        return [*range(start, start + 6), *range(max(job.last.size - needed, start), point.size - needed + 1)]
+
+    def _ends_of_passage(self, job: Job, point: Point, offsets: list[int]) -> Iterator[tuple[int, bytes | None]]:
+        place = place_of(point)
+        for offset in offsets:
+            if place.cursor:
+                backslashes = offset - len(job.text[:offset].rstrip(b"\\"))
+                if backslashes % 2 == 0:  # or the quote would be escaped
+                    yield offset, b'"'
+            elif place.stage == "thought" and self.reading.stages:
+                yield offset, self.reading.stages.closer
+            else:
+                yield offset, None
+                if 0 < len(ending := self.forcing.guide.ending(point.state)) < REPEATS:  # such as a last full stop
+                    yield offset, ending
+
+    def _prompt_of(self, job: Job) -> "PromptText":
+        self._prompt = self._prompt or PromptText(job)
+        return self._prompt
+
+
+class PromptText:
+    """What the prompt repeats is data, however often it does. Both sides are compared without JSON's escapes."""
+
+    def __init__(self, job: Job) -> None:
+        pieces = job.vocabulary.tokens
+        self.text = _plain(b"".join(pieces[token] for token in job.prompt if token < len(pieces)))
+        self.count = functools.lru_cache(maxsize=256)(self._count)
+
+    def holds_phrase(self, repeats: bytearray) -> bool:
+        return _plain(repeats[2:-6]) in self.text  # either end may lie inside an escape
+
+    def holds_run(self, last: Item, period: int, run: Run) -> bool:
+        """Whether it has the item's values as often as the run does, in whatever form."""
+        _, fields, values = last.parts
+        steady = [field for index, field in enumerate(fields) if index != run.counter]
+        counts = [self.count(value) for value in values + steady or [last.text]]
+        return min(filter(None, counts), default=0) > run.length // period
+
+    def _count(self, value: bytes) -> int:
+        word = re.escape(_plain(value.strip(b'"') or value))
+        return len(re.findall(rb"(?<![0-9a-z])" + word + rb"(?![0-9a-z])", self.text))
+
+
+def repeated(point: Point) -> Point:
+    """The same point, in an answer that has had repeats dropped. That the budget has shaped it matters more."""
+    return point if point.reason == "length" else point._replace(reason="repetition")
+
+
+def _plain(text: bytes | bytearray) -> bytes:
+    return bytes(text).replace(b"\\n", b"\n").replace(b"\\t", b"\t").replace(b"\\", b"").lower()
+
+
+def _lists(point: Point) -> list[tuple[int, Item, bool]]:
+    """For each open list, outermost first: where its next item began, its last item, and whether it is an array."""
+    cursor, passage = place_of(point).cursor, point.notes[Loops]
+    lists = [(start, last, True) for start, last in cursor.arrays()] if cursor else []
+    if passage and passage.last_entry:
+        lists.append((passage.entry_start, passage.last_entry, False))
+    return lists
+
+
+def _with_entry(passage: Passage, text: bytearray, start: int) -> Passage:
+    """A new entry of a numbered list begins, which completes the one before."""
+    if passage.entry_start is None:
+        return passage._replace(entry_start=start)
+    written = bytes(text[passage.entry_start : start])
+    written = written[: len(written) - len(_SEPARATOR.findall(written[-32:])[0])]
+    as_json = b'"%s"' % written.replace(b"\\n", b"\n").translate(None, b'"\\')
+    entry = Item(passage.last_entry, as_json, passage.entry_start + len(written), is_prose=True)
+    return passage._replace(entry_start=start, last_entry=entry)
+
+
+def _repeats_needed(period: int, long_run: int) -> int:
+    return min(REPEATS * period, max(LONG_CYCLE_REPEATS * period, long_run))
+
+
+def _items_needed(last: Item, period: int) -> int:
+    if any(item.is_prose for item in itertools.islice(last.and_earlier(), period)):
+        return _repeats_needed(period, LONG_RUN_ITEMS)
+    return max(LONG_CYCLE_REPEATS * period, LONG_RUN_ITEMS)
+
+
+def _fills(point: Point, start: int) -> bool:
+    """Long items use up a budget before their run is long. Repeats that have taken half of it are a loop too."""
+    return point.size - start >= max(point.size // 2, MIN_BYTES_AT_LIMIT)

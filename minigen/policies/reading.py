@@ -1,0 +1,144 @@
+"""Which stage an answer is in, and where the earlier ones lie. The other policies and the output go by this note."""
+
+from typing import Literal, NamedTuple
+
+from minigen.automata.job_guide import JobGuide
+from minigen.chat.stages import WHITESPACE, Stages
+from minigen.core.job import Job, Point, Policy
+from minigen.policies.cursor import Cursor
+
+MAX_TRIMMED = 64  # bytes of whitespace before a marker
+
+# "start", "opening" and "choice" last until the text shows what comes; "gap" and "call" are only markup.
+Stage = Literal["start", "opening", "thought", "gap", "choice", "text", "answer", "call", "arguments"]
+SHOWN = ("thought", "text", "answer", "arguments")
+UNDECIDED = ("start", "opening", "choice")
+
+
+class Span(NamedTuple):
+    stage: Stage
+    start: int
+    end: int
+    name: str  # of the tool, for arguments
+
+
+class Place(NamedTuple):
+    stage: Stage
+    start: int = 0  # of this stage
+    earlier: tuple[Span, ...] = ()
+    name: str = ""
+    cursor: Cursor | None = None  # in a stage of JSON
+
+    def then(self, stage: Stage, start: int, end: int | None = None) -> "Place":
+        """The next stage. With an `end`, this one has had something to show."""
+        shown = () if end is None else (Span(self.stage, self.start, end, self.name),)
+        return Place(stage, start, self.earlier + shown)
+
+
+def place_of(point: Point) -> Place:
+    return point.notes[Reading]
+
+
+class Reading(Policy):
+    first_note = Place("start")
+
+    def __init__(self, stages: Stages | None, guide: JobGuide, is_json: bool, strips_space: bool) -> None:
+        """Without `stages`, the whole answer is free text."""
+        self.stages, self.guide, self.is_json, self.strips_space = stages, guide, is_json, strips_space
+        self._call_head = stages.call_head() if stages and stages.calls.tools else None
+
+    def note(self, job: Job, before: Point, point: Point) -> Place:
+        place = place_of(before)
+        while True:
+            if place.cursor:
+                place = place._replace(cursor=place.cursor.advance(job.text, max(before.size, place.start)))
+            if not (following := self._next_stage(place, job.text, before.size)):
+                break
+            place = following
+        cursor = place.cursor
+        if cursor and cursor.string_start is not None and not cursor.in_key and self.guide.is_prose(point.state):
+            return place._replace(cursor=cursor._replace(last_prose=point.size))
+        return place
+
+    def _next_stage(self, place: Place, text: bytearray, new: int) -> Place | None:
+        """The stage after this one, if the text has reached it. Bytes before `new` have been searched already."""
+        stages, start = self.stages, place.start
+        if start == len(text):
+            return None
+        if place.stage == "start":
+            skipped = int(self.strips_space and text.startswith(b" "))
+            return place.then(self._first_stage(), skipped)
+        if stages is None:
+            return None
+        match place.stage:
+            case "opening" if text.startswith(stages.opener, start):
+                return place.then("thought", start + len(stages.opener))
+            case "opening" if not stages.opener.startswith(text[start:]):
+                return place.then("choice", start)
+            case "thought" | "gap" if text[start] in WHITESPACE:
+                return place._replace(start=start + 1)
+            case "thought" if (at := _find(text, stages.closer, start, new)) >= 0:
+                following: Stage = "gap" if stages.has_gap else "choice"
+                return place.then(following, at + len(stages.closer), end=_trimmed(text, start, at))
+            case "gap":
+                return place.then("choice", start)
+            case "choice" if stages.calls.required or text.startswith(tuple(stages.call_starts), start):
+                return place.then("call", start)
+            case "choice" if not any(call.startswith(text[start:]) for call in stages.call_starts):
+                if stages.is_prose:
+                    return place.then("text", start)
+                return (
+                    _with_cursor(place.then("answer", start), text, new)
+                    if self.is_json
+                    else place.then("answer", start)
+                )
+            case "text" if stages.call_marker and (at := _find(text, stages.call_marker, start, new)) >= 0:
+                return place.then("call", at, end=_trimmed(text, start, at))
+            case "call" if self._call_head and (head := self._call_head.match(text, start)):
+                return _with_cursor(place.then("arguments", head.end()), text, new)._replace(name=head[1].decode())
+            case "arguments" if place.cursor and place.cursor.end:
+                return place.then("call", place.cursor.end, end=place.cursor.end)
+        return None
+
+    def _first_stage(self) -> Stage:
+        if self.stages is None:
+            return "text"
+        first: dict[str, Stage] = {"open": "thought", "optional": "opening", "none": "choice"}
+        return first[self.stages.thought]
+
+    def settled(self, job: Job) -> int:
+        return self.shown_end(job, job.last)
+
+    def shown_end(self, job: Job, point: Point) -> int:
+        """Where the text ends, less what may yet turn out to be a marker or the whitespace before one."""
+        place = place_of(point)
+        if place.stage in UNDECIDED:
+            return place.start
+        markers = {"thought": self.stages.closer, "text": self.stages.call_marker} if self.stages else {}
+        if marker := markers.get(place.stage):
+            return _trimmed(job.text, place.start, before_any_part(job.text, marker, place.start, point.size))
+        return point.size
+
+
+def before_any_part(text: bytearray, word: bytes, start: int, end: int) -> int:
+    """Where `text[start:end]` ends, less any last bytes that are the start of `word`."""
+    at = max(start, end - len(word) + 1)
+    while (at := text.find(word[0], at, end)) >= 0:
+        if word.startswith(text[at:end]):
+            return at
+        at += 1
+    return end
+
+
+def _with_cursor(place: Place, text: bytearray, new: int) -> Place:
+    """A stage may have begun before the new bytes, while it was not yet known to be JSON."""
+    return place._replace(cursor=Cursor().advance(text[:new], place.start) if place.start < new else Cursor())
+
+
+def _find(text: bytearray, marker: bytes, start: int, new: int) -> int:
+    return text.find(marker, max(start, new - len(marker) + 1))
+
+
+def _trimmed(text: bytearray, start: int, end: int) -> int:
+    start = max(start, end - MAX_TRIMMED)
+    return start + len(text[start:end].rstrip(WHITESPACE))

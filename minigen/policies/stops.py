@@ -1,0 +1,40 @@
+"""Stop strings end free text. They never cut a thought, a call or a constrained answer."""
+
+from collections.abc import Collection, Sequence
+
+from minigen.core.job import Job, Point, Policy
+from minigen.core.sampler import Draw
+from minigen.policies.forcing import Forcing
+from minigen.policies.reading import UNDECIDED, before_any_part, place_of
+
+
+class Stops(Policy):
+    def __init__(self, forcing: Forcing, texts: Sequence[str], tokens: Collection[int]) -> None:
+        """`tokens` are stop strings that have no text, as each is a special token. The job treats them as end ids."""
+        self.forcing, self.texts, self.tokens = forcing, [text.encode() for text in texts], tokens
+
+    def shape(self, job: Job, point: Point, draw: Draw) -> Draw:
+        is_free = place_of(point).stage in ("text", *UNDECIDED) and point.reason != "length"
+        if draw.mask or not self.tokens or not is_free or not (mask := job.guide.mask(point.state)):
+            return draw
+        widened = bytearray(mask)
+        for token in self.tokens:
+            widened[token] = mask[min(job.vocabulary.eos_ids)]
+        return draw._replace(mask=bytes(widened))
+
+    def review(self, job: Job, point: Point) -> Point | None:
+        """The answer is closed just before the string, so that its tokens and their logprobs spell only the text."""
+        place = place_of(point)
+        if place.stage != "text":
+            return None
+        new = job.last.size if place_of(job.last).stage == "text" else place.start
+        found = [job.text.find(stop, max(new - len(stop) + 1, place.start)) for stop in self.texts]
+        if (at := min((at for at in found if at >= 0), default=None)) is None:
+            return None
+        return self.forcing.close_at(job, at, None, "stop") or point._replace(size=at, done=True)
+
+    def settled(self, job: Job) -> int:
+        place, size = place_of(job.last), job.last.size
+        if place.stage != "text":
+            return size
+        return min(before_any_part(job.text, stop, place.start, size) for stop in self.texts)

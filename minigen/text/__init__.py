@@ -1,1 +1,0 @@
-"""Between text and tokens: the bytes of each token, encoding, and chat templates."""
