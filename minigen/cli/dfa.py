@@ -1,5 +1,6 @@
 """`minigen dfa`: the automaton of a constraint, as Mermaid or Graphviz text. These are the states that masks use."""
 
+import itertools
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from minigen.automata.spelling import Spelled, Style, spelled
 from minigen.cli import options
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.terms import EPSILON, Cat, Term, cat
+from minigen.core.terms import EPSILON, Cat, Or, Term, cat
 from minigen.errors import MinigenError
 
 MAX_LABEL = 40  # characters
@@ -70,7 +71,21 @@ def _remaining(state: Term) -> str:
     head, tail = _split(state)
     while isinstance(head, Lazy) and not isinstance(head, Spelled):
         head, tail = _split(cat(expansion(head), tail))
-    return re.sub(r"^ | $", "␣", str(cat(head, tail)))
+    return re.sub(r"^ | $", "␣", "".join(itertools.islice(_letters(cat(head, tail)), MAX_LABEL + 1)))
+
+
+def _letters(term: Term) -> Iterator[str]:
+    """`str(term)`, bit by bit. An ambiguous grammar's states share parts, so their whole text can be vast."""
+    if isinstance(term, Cat):
+        yield from _letters(term.head)
+        yield from _letters(term.tail)
+    elif isinstance(term, Or):
+        for index, part in enumerate(term.parts):
+            yield "|" if index else "("
+            yield from _letters(part)
+        yield ")"
+    else:
+        yield from str(term)
 
 
 def _shortened(text: str) -> str:

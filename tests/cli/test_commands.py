@@ -86,7 +86,7 @@ def test_dfa_labels_each_state_with_what_remains(command):
     assert f's0("{"x" * 39}…")' in command("dfa", "--choice", "x" * 50)[1]
 
 
-@pytest.mark.parametrize("constraint", [["--schema", "{}"], ["--grammar", 'root ::= "(" root* ")"']])
+@pytest.mark.parametrize("constraint", [["--schema", "{}"], ["--grammar", 'root ::= "a" root root | "a"']])
 def test_dfa_stops_at_its_cap(constraint, command):
-    _, dot, err = command("dfa", *constraint, "--format", "dot", "--max-states", 5)
-    assert "beyond 5 states" in dot and "first 5 states" in err
+    _, dot, err = command("dfa", *constraint, "--format", "dot", "--max-states", 50)
+    assert "beyond 50 states" in dot and "first 50 states" in err
