@@ -17,9 +17,9 @@ def run(arguments: Namespace) -> int:
     check_number("--max-queue", arguments.max_queue, int, 0, 100_000)
     check_number("--max-tokens", arguments.max_tokens, int, 1, 2**63)
     engine = options.load_engine(arguments)
-    address = arguments.host, arguments.port
+    address, limits = (arguments.host, arguments.port), (arguments.max_queue, arguments.max_tokens)
     try:
-        server = Server(engine, arguments.model, address, arguments.api_key, arguments.max_queue, arguments.max_tokens)
+        server = Server(engine, arguments.model, address, arguments.api_key, *limits, arguments.allow_origin)
     except OSError as error:
         raise MinigenError(f"cannot listen on {arguments.host}:{arguments.port}: {error.strerror}") from error
     options.advise_on_blas()

@@ -1,52 +1,56 @@
-"""The HTTP server: a thread for each connection, and one engine.
+"""The server: who may call, which route answers, and how a call waits for the engine.
 
-A handler parses, compiles and writes on its own thread, so a slow client or a slow schema delays only itself. While
-it waits for tokens it takes turns at stepping the engine, and checks between steps that its client is still there.
+A handler parses, compiles and writes on its own thread, so a slow client or a slow schema delays only itself. The
+engine steps on one thread for all of them, and wakes a handler when its job has news.
 """
 
 import contextlib
 import hmac
 import json
-import select
-import socket
-import sys
+import re
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+from urllib.parse import unquote, urlsplit
 
 from minigen.engine.engine import Engine
 from minigen.engine.job import Job, describe
-from minigen.engine.request import Request, Result
+from minigen.engine.request import Request
 from minigen.errors import MinigenError
-from minigen.server import wire
+from minigen.server.chat import Chat
+from minigen.server.completions import Completions
+from minigen.server.fields import Fields, Json
+from minigen.server.responses import Responses
+from minigen.server.route import News, Route
+from minigen.server.transport import MAX_BODY_BYTES as MAX_BODY_BYTES
+from minigen.server.transport import Connection, Listener, Refusal
 
-MAX_BODY_BYTES = 8 << 20
-SOCKET_TIMEOUT = 60  # seconds that one read or write may take
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ROUTES: dict[str, type[Route]] = {"/v1/chat/completions": Chat, "/v1/completions": Completions}
+ROUTES["/v1/responses"] = Responses
+LOCAL_ORIGIN = re.compile(r"[a-z-]+://(([\w.-]+\.)?localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+SPARE_CONNECTIONS = 160  # with the default queue, this stays within the 256 open files that macOS allows
+HANG_UP_SECONDS = 0.1  # how often a waiting handler looks for its client
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, field: str | None = None) -> None:
-        kind = ERROR_TYPES.get(status, "invalid_request_error")
-        code = "invalid_api_key" if status == 401 else None
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 256
-
+class Server(Listener):
     def __init__(
-        self, engine: Engine, name: str, address: tuple[str, int], api_key: str | None, max_queue: int, max_tokens: int
+        self,
+        engine: Engine,
+        name: str,
+        address: tuple[str, int],
+        api_key: str | None,
+        max_queue: int,
+        max_tokens: int,
+        origins: Sequence[str] = (),
     ) -> None:
         self.engine, self.name, self.api_key, self.max_tokens = engine, name, api_key, max_tokens
-        self.capacity = engine._batch.max_batch + max_queue
+        self.origins = {origin.lower().rstrip("/") for origin in origins}
+        self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "minigen"}
+        self.capacity = engine.max_batch + max_queue
         self.places = threading.Semaphore(self.capacity)
-        self.started = int(time.time())
-        self.stopping = False
-        self.last_failed = False
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        super().__init__(address, Handler)
+        self.stopping = self.last_failed = False
+        super().__init__(address, Handler, self.capacity + SPARE_CONNECTIONS)
 
     def stop(self) -> None:
         """Stop listening, and give each open request a moment to tell its client."""
@@ -57,166 +61,157 @@ class Server(ThreadingHTTPServer):
         for _ in range(self.capacity):
             self.places.acquire(timeout=max(deadline - time.monotonic(), 0))
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # a client that went away is no news
-            super().handle_error(request, client_address)
 
-
-class Handler(BaseHTTPRequestHandler):
+class Handler(Connection):
     server: Server
-    protocol_version = "HTTP/1.1"
-    timeout = SOCKET_TIMEOUT
-    disable_nagle_algorithm = True
-    streaming = False
 
     def route(self) -> None:
-        self.streaming = False
         try:
-            body, path = self.read_body(), self.path.partition("?")[0].rstrip("/")
-            routes = {"/health": "GET", "/v1/models": "GET", "/v1/chat/completions": "POST"}
-            if path != "/health":
+            path = unquote(urlsplit(self.path).path).rstrip("/")
+            self.check_origin()
+            if path != "/health" and self.command != "OPTIONS":  # a browser's preflight never carries the key
                 self.check_key()
-            if routes.get(path) != self.command:
-                raise Refusal(405 if path in routes else 404, f"there is no route {self.command} {path}")
-            if path == "/health":
-                self.health()
-            elif path == "/v1/models":
-                model = {
-                    "id": self.server.name,
-                    "object": "model",
-                    "created": self.server.started,
-                    "owned_by": "minigen",
-                }
-                self.send_json(200, {"object": "list", "data": [model]})
-            else:
-                self.chat(body)
-        except Refusal as refusal:
-            self.refuse(refusal)
-        except MinigenError as error:
-            self.refuse(Refusal(400, str(error), getattr(error, "field", None)))
+            with self.receive_body() as body:
+                self.dispatch(path, body)
         except OSError:
             raise
         except Exception as error:
-            self.refuse(Refusal(500, describe(error)))
+            self.refuse(_as_refusal(error))
+        self.server.mark(self.connection, busy=False)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = route
+    do_GET = do_HEAD = do_POST = do_OPTIONS = do_PUT = do_PATCH = do_DELETE = route
 
-    def read_body(self) -> bytes:
-        declared = self.headers.get("Content-Length", "0").strip()
-        if "Transfer-Encoding" in self.headers or not (
-            declared.isascii() and declared.isdigit() and len(declared) < 20
-        ):
-            self.close_connection = True
-            raise Refusal(411, "a body needs a valid Content-Length")
-        if int(declared) > MAX_BODY_BYTES:
-            self.close_connection = True
-            self.refuse(Refusal(413, f"the body has {declared} bytes; the limit is {MAX_BODY_BYTES}"))
-            for _ in range(min(int(declared), 16 * MAX_BODY_BYTES) >> 16):  # or the client sees a reset, not the 413
-                self.rfile.read(1 << 16)
-            raise ConnectionAbortedError
-        return self.rfile.read(int(declared))
+    def check_origin(self) -> None:
+        """Any page that a browser shows could otherwise use a server on the same machine."""
+        self.reply_headers["Vary"] = "Origin"
+        if (origin := self.headers.get("Origin")) is None:
+            return
+        if not LOCAL_ORIGIN.fullmatch(origin) and self.server.origins.isdisjoint([origin.lower(), "*"]):
+            raise Refusal(403, f"the origin {origin} is not allowed; see --allow-origin")
+        self.reply_headers["Access-Control-Allow-Origin"] = origin
 
     def check_key(self) -> None:
-        key, given = self.server.api_key, self.headers.get("Authorization", "")
-        if key and not hmac.compare_digest(given.encode("latin-1"), f"Bearer {key}".encode()):
-            raise Refusal(401, "the API key is missing or wrong")
+        scheme, _, given = self.headers.get("Authorization", "").partition(" ")
+        key = self.server.api_key
+        if key and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
+        ):
+            self.reply_headers["WWW-Authenticate"] = "Bearer"
+            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def dispatch(self, path: str, body: IO[bytes]) -> None:
+        server = self.server
+        if path not in (*ROUTES, "/health", "/v1/models") and not path.startswith("/v1/models/"):
+            raise Refusal(404, f"there is no route {self.command} {path}")
+        methods = ["POST", "OPTIONS"] if path in ROUTES else ["GET", "HEAD", "OPTIONS"]
+        allowed = ", ".join(methods)
+        if self.command not in methods:
+            self.reply_headers["Allow"] = allowed
+            raise Refusal(405, f"there is no route {self.command} {path}")
+        if self.command == "OPTIONS":
+            asked = self.headers.get("Access-Control-Request-Headers", "")
+            cors = {"Access-Control-Allow-Methods": allowed, "Access-Control-Allow-Headers": asked}
+            self.send_head(204, {"Allow": allowed} | cors)
+        elif path in ROUTES:
+            self.answer(ROUTES[path], body)
+        elif path == "/health":
+            self.health()
+        elif path == "/v1/models":
+            self.send_json(200, {"object": "list", "data": [server.card]})
+        elif path == f"/v1/models/{server.name}".rstrip("/"):
+            self.send_json(200, server.card)
+        else:
+            raise Refusal(404, f"this server's model is {server.name}", "model", "model_not_found")
 
     def health(self) -> None:
-        server, batch = self.server, self.server.engine._batch
+        server, engine = self.server, self.server.engine
         if server.last_failed:  # was it that request, or the engine?
-            probe = server.engine.generate_batch([Request([0], max_tokens=1)])[0]
-            server.last_failed = probe.finish_reason == "error"
+            with contextlib.suppress(Refusal), self.running([Request([0], max_tokens=1)]) as jobs:
+                list(self.follow(jobs, streamed=False))
         status = "stopping" if server.stopping else "failing" if server.last_failed else "ok"
-        counts = {"running": len(batch.running), "waiting": len(batch.waiting)}
+        counts = {"running": engine.running, "waiting": engine.waiting}
         self.send_json(200 if status == "ok" else 503, {"status": status} | counts)
 
-    def chat(self, body: bytes) -> None:
-        server, engine = self.server, self.server.engine
+    def answer(self, kind: type[Route], body: IO[bytes]) -> None:
+        server = self.server
         if not server.places.acquire(blocking=False):
             raise Refusal(429, f"the queue is full: {server.capacity} requests are open; try again later")
+        try:
+            server.mark(self.connection, busy=True)
+            route = kind(Fields(_parsed(body)), server.name, server.max_tokens, server.engine.vocabulary)
+            with self.running(route.requests) as jobs:
+                news = self.follow(jobs, route.streamed)
+                if route.streamed:
+                    self.send_events(_events_or_error(route, news))
+                else:
+                    self.send_json(200, route.reply(news))
+        finally:
+            server.mark(self.connection, busy=False)
+            server.places.release()
+
+    @contextlib.contextmanager
+    def running(self, requests: list[Request]) -> Iterator[list[Job]]:
+        """However the block ends, no job is left running."""
+        jobs = []
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(server.places.release)
-            try:
-                chat = wire.Chat(json.loads(body), server.name, server.max_tokens, False)
-            except (ValueError, RecursionError) as error:
-                raise Refusal(400, f"the body is not valid JSON: {error}") from None
-            job = engine.submit(chat.request)
-            cleanup.callback(engine.cancel, job)
-            if chat.streamed:
-                self.stream(chat, job)
-            else:
-                self.wait(job, pieces=sys.maxsize)
-                self.send_json(200, chat.reply(self.result_of(job), engine.vocabulary))
+            for request in requests:
+                jobs.append(self.server.engine.submit(request))
+                cleanup.callback(self.server.engine.cancel, jobs[-1])
+            yield jobs
 
-    def stream(self, chat: wire.Chat, job: Job) -> None:
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Cache-Control", "no-cache")
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        self.streaming = True
-        self.send_event(chat.chunk({"role": "assistant", "content": None if chat.tools else ""}))
-        sent, ended = 0, False
-        while not ended:
-            self.wait(job, pieces=sys.maxsize if chat.tools else sent)  # a call is sent whole
-            ended = job.result is not None
-            updates = job.read(sent)
-            pieces, reports = [update.text for update in updates], [entry for u in updates for entry in u.logprobs]
-            logprobs = wire.logprobs(reports or None, self.server.engine.vocabulary)
-            if chat.tools:
-                call = {"index": 0} | chat.tool_call(self.result_of(job))
-                self.send_event(chat.chunk({"tool_calls": [call]}, logprobs=logprobs))
-            elif pieces or logprobs:
-                self.send_event(chat.chunk({"content": "".join(pieces)}, logprobs=logprobs))
-            sent += len(updates)
-        result = self.result_of(job)
-        self.send_event(chat.chunk({}, **chat.ending(result)))
-        if chat.streams_usage:
-            self.send_event(chat.frame([]) | {"usage": wire.usage(result)})
-        self.send_event("[DONE]", last=True)
+    def follow(self, jobs: list[Job], streamed: bool) -> News:
+        wake = threading.Event()
 
-    def wait(self, job: Job, pieces: int) -> None:
-        """Until the job has ended or has more than this many pieces."""
-        poll = select.poll()
-        poll.register(self.connection, select.POLLIN)
+        def notify() -> None:
+            if streamed or all(job.result for job in jobs):
+                wake.set()
 
-        def ready() -> bool:
-            if poll.poll(0) and not self.connection.recv(1, socket.MSG_PEEK):
+        for job in jobs:
+            self.server.engine.follow(job, notify)
+        read = dict.fromkeys(range(len(jobs)), 0)  # of each job that has not ended, how many updates were passed on
+        while read:
+            wake.wait(HANG_UP_SECONDS)
+            wake.clear()
+            if self.has_hung_up():
                 raise ConnectionAbortedError
-            if self.server.stopping and job.result is None:
+            for index in list(read):
+                result = jobs[index].result  # taken first: once it is set, all the updates are there
+                for update in jobs[index].read(read[index]):
+                    read[index] += 1
+                    yield index, update
+                if result:
+                    self.server.last_failed = result.error is not None
+                    if result.error:
+                        raise Refusal(500, result.error)
+                    del read[index]
+                    yield index, result
+            if read and self.server.stopping:
                 raise Refusal(503, "the server is shutting down")
-            return job.result is not None or len(job.output.entries) > pieces
 
-        self.server.engine._step_until(ready)
 
-    def result_of(self, job: Job) -> Result:
-        assert job.result
-        self.server.last_failed = job.result.error is not None
-        if job.result.error:
-            raise Refusal(500, job.result.error)
-        return job.result
+def _parsed(body: IO[bytes]) -> Any:
+    try:
+        return json.load(body)
+    except ValueError as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from None
 
-    def refuse(self, refusal: Refusal) -> None:
-        if self.streaming:
-            self.send_event(refusal.body, last=True)
-        else:
-            self.send_json(refusal.status, refusal.body)
 
-    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        """The base class calls this for a request that is not HTTP, and would answer in HTML."""
-        self.close_connection = True
-        self.refuse(Refusal(405 if code == 501 else code, message or "bad request"))
+def _events_or_error(route: Route, news: News) -> Iterator[Json | str]:
+    """Once a stream has begun, an error can only be its last event."""
+    try:
+        yield from route.events(news)
+    except OSError:
+        raise
+    except Exception as error:
+        yield route.failure(_as_refusal(error).body)
 
-    def send_json(self, status: int, body: wire.Json) -> None:
-        data = json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(data)))
-        if self.close_connection:
-            self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(data)
 
-    def send_event(self, event: wire.Json | str, last: bool = False) -> None:
-        data = f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
-        self.wfile.write(b"%x\r\n%s\r\n%s" % (len(data), data, b"0\r\n\r\n" if last else b""))
+def _as_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case MinigenError():
+            return Refusal(400, str(error), getattr(error, "field", None))
+        case RecursionError():
+            return Refusal(400, "the body nests too deeply")
+    return Refusal(500, describe(error))
