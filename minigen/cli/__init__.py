@@ -50,7 +50,7 @@ def size(text: str) -> int:
 
 def _parser() -> Parser:
     parser = Parser(prog="minigen", description="Generate text that always matches a regex, a schema or a grammar.")
-    parser.add_argument("--version", action="version", version=f"minigen {getattr(minigen, '__version__', '0.1.0')}")
+    parser.add_argument("--version", action="version", version=f"minigen {minigen.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     generate = commands.add_parser("generate", help="answer one prompt")

@@ -56,7 +56,8 @@ class Report:
 
     def write(self, entry: Entry, result: Result) -> None:
         record = {"id": entry.id, "line": entry.line, **vars(result), "tokens": len(result.tokens)}
-        record["tool_calls"] = [call._asdict() for call in getattr(result, "tool_calls", ())]
+        del record["spans"]  # only extraction has them
+        record["tool_calls"] = [call._asdict() for call in result.tool_calls]
         record |= {"request_hash": entry.request_hash, "settings": _defaults_for(entry, self.settings)}
         text = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode()
         with tqdm.external_write_mode() if self.output.isatty() else contextlib.nullcontext():

@@ -1,19 +1,24 @@
 """`minigen generate`: one prompt. The answer alone goes to standard output."""
 
+import json
 import math
 import sys
 import time
 from argparse import Namespace
+from typing import Any
+
+from tqdm import tqdm
 
 from minigen import files
 from minigen.cli import options
 from minigen.cli.options import say
+from minigen.core.vocabulary import Vocabulary
 from minigen.engine.engine import Engine
 from minigen.engine.job import Job
-from minigen.engine.request import Request
+from minigen.engine.request import Request, Result
 from minigen.errors import MinigenError, RequestError
 
-LONG_PROMPT = 1024
+LONG_PROMPT = 1024  # tokens, from which reading it gets a bar
 
 
 def run(arguments: Namespace) -> int:
@@ -27,34 +32,32 @@ def run(arguments: Namespace) -> int:
     options.advise_on_blas()
 
     started = time.perf_counter()
-    _prefill(engine, job)
-    prefilled, early_tokens, shown = time.perf_counter(), job.last.position, 0
-    while True:
-        pieces = [update.text for update in job.read(shown)]
-        print(*pieces, sep="", end="", flush=True)
-        shown += len(pieces)
-        if result := job.result:
-            break
-        engine.step()
-    print(flush=True)
-    if result.error:
-        raise MinigenError(result.error)
+    with tqdm(desc="reading the prompt", total=job.prompt_tokens, disable=job.prompt_tokens < LONG_PROMPT) as bar:
+        while job.result is None and job.prompt_read < job.prompt_tokens:
+            engine.step()
+            bar.update(job.prompt_read - bar.n)
+    prompt_read = time.perf_counter()
+    result = _write(engine, job)
+    reading, writing = prompt_read - started, time.perf_counter() - prompt_read
 
     if arguments.explain:
-        _explain(job)
-    rate = max(len(result.tokens) - early_tokens, 0) / (time.perf_counter() - prefilled)
+        _explain(job, engine.vocabulary)
     if arguments.rates or not sys.stderr.isatty():
-        say(f"prompt: {result.prompt_tokens} tokens, {result.prompt_tokens / (prefilled - started):.1f} a second", "; ")
+        say(f"prompt: {result.prompt_tokens} tokens, {result.prompt_tokens / reading:.1f} a second", end="; ")
+        rate = max(len(result.tokens) - 1, 0) / writing  # the first came with the prompt
         say(f"answer: {len(result.tokens)} tokens in {result.steps} passes, {rate:.1f} tokens a second")
     if result.finish_reason == "length":
-        effect = "is valid, but may be cut short or hold filler values" if request.constraint else "was cut short"
+        shaped = request.constraint or result.tool_calls
+        effect = "is valid, but may be cut short or hold filler values" if shaped else "was cut short"
         say(f"minigen: warning: the budget of {job.max_tokens} tokens ran out, so the answer {effect}")
     if result.finish_reason == "repetition":
         say("minigen: the model began to repeat itself, and the repeats were dropped")
     return 0
 
 
-def _prompt(arguments: Namespace) -> str:
+def _prompt(arguments: Namespace) -> Any:
+    if arguments.messages is not None:
+        return options.read_json(arguments.messages, "--messages")
     text = arguments.text if arguments.prompt is None else arguments.prompt
     if text not in (None, "-"):
         return text
@@ -66,28 +69,43 @@ def _prompt(arguments: Namespace) -> str:
     return text.rstrip("\n") if arguments.raw else text.strip()  # editors add blank lines that nobody means
 
 
-def _prefill(engine: Engine, job: Job) -> None:
-    while job.result is None and job.prompt_read < len(job.prompt):
+def _write(engine: Engine, job: Job) -> Result:
+    """Show the thought and the text as they come, and then each call as a line of JSON."""
+    shown, thinking = 0, False
+    while True:
+        for update in job.read(shown):
+            shown += 1
+            thinking = thinking or bool(update.reasoning)
+            say(update.reasoning, end="")
+            if thinking and (update.text or update.calls):
+                thinking = False
+                say("")
+            print(update.text, end="", flush=True)
+        if result := job.result:
+            break
         engine.step()
-        if len(job.prompt) >= LONG_PROMPT:
-            done = min(job.prompt_read, len(job.prompt))
-            say(
-                f"\rreading the prompt: {done} of {len(job.prompt)} tokens", end="\n" if done == len(job.prompt) else ""
-            )
+    if result.text or not result.tool_calls:
+        print(flush=True)
+    if result.error:
+        raise MinigenError(result.error)
+    for call in result.tool_calls:
+        print(json.dumps(call._asdict(), ensure_ascii=False), flush=True)
+    return result
 
 
-def _explain(job: Job) -> None:
-    vocabulary = job.vocabulary
-
+def _explain(job: Job, vocabulary: Vocabulary) -> None:
     def show(token: int) -> str:
         text = vocabulary.tokens[token] if token < len(vocabulary) else b""
         special = "<end>" if token in vocabulary.eos_ids else f"<{token}>"
         return repr(text.decode(errors="backslashreplace")) if text else special
 
-    say(f"{'step':>4}  {'token':<20}{'p':>7}{'allowed':>9}{'removed':>9}  notes")
-    for step, (token, logprob, (favourite, best), allowed, removed, overruled, _, _, causes) in enumerate(
-        job.explain(), 1
-    ):
-        notes = [f"the mask overruled {show(favourite)} ({math.exp(best):.0%})"] * overruled + list(causes)
-        row = f"{step:>4}  {show(token):<20}{math.exp(logprob):>7.1%}{allowed:>9}{max(removed, 0):>9.1%}"
-        say(f"{row}  {', '.join(notes)}".rstrip())
+    def with_chance(token: int, logprob: float) -> str:
+        return f"{show(token)} {math.exp(logprob):.1%}"
+
+    say(f"{'step':>4}  {'token':<16}{'p':>7}{'allowed':>9}{'removed':>9}  {'stage':<9}{'also allowed':<44}notes")
+    for step, row in enumerate(job.explain(), 1):
+        others = [with_chance(*other) for other in row.alternatives if other[0] != row.token]
+        notes = [f"the mask overruled {with_chance(*row.favourite)}"] if row.overruled else []
+        figures = f"{math.exp(row.logprob):>7.1%}{row.allowed:>9}{max(row.removed, 0):>9.1%}"
+        remarks = f"{row.stage:<9}{', '.join(others[:3]):<42}  {', '.join([*notes, *row.causes])}"
+        say(f"{step:>4}  {show(row.token):<16}{figures}  {remarks}".rstrip())

@@ -5,6 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import tiny
+
+import minigen
+from minigen.cli import _parser, main
+from minigen.cli.options import DEFAULTS
+from tests.scripted import scripted
+from tests.server.test_tools import EXPECTED, TEMPLATE, THOUGHT, TOOLS, script
 
 SCHEMA = '{"type": "object",\n"properties": {"é": {"type": "string", "minLength": 5}},\n"required": ["é"]}'
 LINES = [
@@ -26,6 +33,7 @@ def test_generate_prints_only_the_answer_and_warns_of_the_budget(command):
 def test_explain(command):
     _, out, err = command("generate", "hi", "--schema", SCHEMA, "--explain", "--max-tokens", 12)
     assert json.loads(out)["é"] and all(word in err for word in ("allowed", "removed", "overruled", "budget"))
+    assert re.search(r"% +[a-z]+ +'.+' [\d.]+%", err)  # a stage, and another token that was allowed
 
 
 def test_the_answer_is_utf_8_in_any_locale(folder):
@@ -90,3 +98,44 @@ def test_dfa_labels_each_state_with_what_remains(command):
 def test_dfa_stops_at_its_cap(constraint, command):
     _, dot, err = command("dfa", *constraint, "--format", "dot", "--max-states", 50)
     assert "beyond 50 states" in dot and "first 50 states" in err
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"minigen {minigen.__version__}\n"
+
+
+def test_every_request_option_is_a_flag():
+    flags = vars(_parser().parse_args(["generate"]))
+    assert DEFAULTS.keys() - flags.keys() == {"constraint", "logit_bias", "logprobs"}
+    assert all(flags[name] == DEFAULTS[name] for name in DEFAULTS.keys() & flags.keys())
+
+
+def test_a_grammar_inline_in_a_file_and_in_a_batch(command, tmp_path):
+    grammar = 'root ::= "<" word ">"\nword ::= "é"'
+    (tmp_path / "grammar").write_text(grammar, "utf-16", newline="\r\n")
+    for source in (grammar, tmp_path / "grammar"):
+        assert command("generate", "hi", "--grammar", source)[1] == "<é>\n"
+    (tmp_path / "in").write_text(json.dumps({"prompt": "hi", "grammar": grammar, "stop_loops": "always"}))
+    assert json.loads(command("batch", tmp_path / "in", "--regex", "x")[1])["text"] == "<é>"
+
+
+def test_thoughts_and_calls(command, tmp_path, monkeypatch):
+    folder = tiny.write_model(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    engine = scripted(folder, script)
+    monkeypatch.setattr(minigen, "load", lambda *_, **__: engine)
+    tools = ["--tools", json.dumps(TOOLS)]
+
+    def named(calls):
+        return [(call["name"], call["arguments"]) for call in calls]
+
+    _, out, err = command("generate", "--messages", '[{"role": "user", "content": "hi"}]', *tools)
+    text, *calls = out.splitlines()
+    assert (text, named(map(json.loads, calls)), err.splitlines()[0]) == ("Wait.", EXPECTED, THOUGHT)
+    _, out, err = command("generate", "hi", *tools, "--tool-choice", "weather", "--no-thinking")
+    assert named([json.loads(out)]) == EXPECTED[:1] and THOUGHT not in err
+    (tmp_path / "in").write_text('{"prompt": "hi", "parallel_tool_calls": false}')
+    result = json.loads(command("batch", tmp_path / "in", *tools)[1])
+    assert (result["reasoning"], named(result["tool_calls"])) == (THOUGHT, EXPECTED[:1])
