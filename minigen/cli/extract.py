@@ -1,0 +1,60 @@
+"""`minigen extract`: fill a schema from each text. Standard output gets one line of JSON for each, and nothing else."""
+
+import json
+import re
+import sys
+from argparse import Namespace
+from typing import Any
+
+from tqdm import tqdm
+
+from minigen import files
+from minigen.cli import options
+from minigen.engine.engine import Engine
+from minigen.engine.request import Result
+from minigen.errors import RequestError
+from minigen.extract.extraction import extract
+
+QUIET_SECONDS = 2  # work that ends sooner shows no progress
+CONTROLS = re.compile("[\x7f-\x9f]")  # JSON leaves these raw, and a terminal might obey them
+
+
+def run(arguments: Namespace) -> int:
+    if not arguments.files and sys.stdin.isatty():
+        raise RequestError("there is no text: name a file, or send it on standard input")
+    settings = options.request_options(arguments)
+    settings |= {"schema": settings.pop("constraint"), "instructions": arguments.instructions, "quote": arguments.quote}
+    texts = [(name, files.read_text(name)) for name in arguments.files or ["-"]]
+    engine = options.load_engine(arguments)
+    options.advise_on_blas()
+
+    status = 0
+    for name, text in texts:
+        label = "standard input" if name == "-" else repr(name)[1:-1]
+        result = _extract(engine, text, label, settings)
+        line = "null" if result.error else result.text
+        if arguments.spans:
+            spans = json.dumps({} if result.error else result.spans)
+            line = f'{{"file": {json.dumps(name)}, "value": {line}, "spans": {spans}}}'
+        print(_harmless(line), flush=True)
+        if result.error:
+            options.say(f"minigen: error: {label}: {_harmless(' '.join(result.error.split()))}")
+            status = 1
+        elif result.finish_reason == "length":
+            options.say(f"minigen: warning: {label}: a piece ran out of tokens, so values may be missing or cut short")
+    return status
+
+
+def _extract(engine: Engine, text: str, label: str, settings: dict[str, Any]) -> Result[Any]:
+    interval = 0.2 if sys.stderr.isatty() else 10  # a log keeps every update
+    with tqdm(desc=label, unit="piece", delay=QUIET_SECONDS, mininterval=interval, miniters=0, leave=False) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        return extract(engine, text, progress=show, **settings)
+
+
+def _harmless(line: str) -> str:
+    return CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", line)

@@ -1,0 +1,1 @@
+"""Fill a schema with quotes from a text of any length. `extraction.py` gives the steps in order."""

@@ -1,0 +1,111 @@
+"""`engine.extract`: read the text in pieces, keep what stands in it, merge, and repair what the schema still lacks."""
+
+from typing import Any
+
+from minigen.constraint import JsonSchema
+from minigen.engine.request import FinishReason, Result
+from minigen.errors import RequestError
+from minigen.extract import repairs
+from minigen.extract.merging import absorb, tidy
+from minigen.extract.nodes import Node
+from minigen.extract.questions import Question, allowed, blank, questions
+from minigen.extract.reader import Engine, Progress, Reader, Reading
+from minigen.extract.shapes import Shape
+
+OWN_OPTIONS = {"constraint", "tools", "raw", "logprobs", "show_schema", "continue_final_message"}
+
+
+def extract(
+    engine: Engine,
+    text: str,
+    schema: Any,
+    *,
+    instructions: str | None = None,
+    quote: bool = True,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result[Any]:
+    """docs/extract.md describes the arguments and the result."""
+    _check(text, instructions, quote, options)
+    constraint = schema if isinstance(schema, JsonSchema) else JsonSchema(schema)
+    reader = Reader(engine, text, options, progress)
+    root = blank(Shape.of(constraint, quote), len(text))
+
+    readings = [reading for question in questions(root, instructions) for reading in _readings(reader, question)]
+    for reading, answer in reader.read(readings):
+        absorb(reading.question.node, answer, text)
+    tidy(root, text)
+    problem = _failure(reader) or _repair(reader, root, instructions)
+    return _result(reader.results, root, constraint, problem)
+
+
+def _check(text: Any, instructions: Any, quote: Any, options: dict[str, Any]) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"text must be a string, not {type(text).__name__}")
+    if not isinstance(instructions, str | None):
+        raise RequestError(f"instructions must be a string, not {type(instructions).__name__}")
+    if not isinstance(quote, bool):
+        raise RequestError(f"quote must be true or false, not {quote!r:.40}")
+    if taken := OWN_OPTIONS.intersection(options):
+        raise RequestError(f"extract writes its own prompts and constraints, so it takes no {min(taken)}")
+
+
+def _readings(reader: Reader, question: Question) -> list[Reading]:
+    if question.has_examples and reader.size_of(question) > reader.engine.context // 2:
+        question = question._replace(has_examples=False)
+    shape, pieces = question.node.shape, reader.pieces(question, (0, len(reader.text)))
+    constraint = shape.constraint(question.wrapped(allowed(shape, question.skips_lists, is_partial=len(pieces) > 1)))
+    return [Reading(question, piece, constraint) for piece in pieces if reader.text[slice(*piece)].strip()]
+
+
+def _repair(reader: Reader, root: Node, instructions: str | None) -> str | None:
+    """Returns the reason if the value cannot be made to fit."""
+    tried: set[Node] = set()
+    while misfits := repairs.misfits(root):
+        readings = []
+        for node, path in misfits:
+            key = "_".join(step for step in path if isinstance(step, str))
+            question = Question(node, key, instructions or "Extract the fields from the text.", repairs.PASSAGE)
+            within = node.piece if path and isinstance(path[-1], int) else (0, len(reader.text))
+            passage = repairs.best_passage(reader.text, reader.pieces(question, within) or [within], question)
+            constraint = repairs.constraint_for(question, reader.text[slice(*passage)])
+            if constraint is None or node in tried:
+                place = "".join(f"/{step}" for step in path)
+                return f"the text has nothing that fits the schema at #{place}; what was found is {node.json():.200}"
+            tried.add(node)
+            readings.append(Reading(question, passage, constraint))
+        try:
+            for reading, answer in reader.read(readings):
+                repairs.refill(reading.question.node, answer)
+        except RequestError as error:  # what was read so far is worth more than an exception
+            return f"what was found does not fit the schema, and cannot be completed: {error}"
+        if failure := _failure(reader):
+            return failure
+    return None
+
+
+def _failure(reader: Reader) -> str | None:
+    errors = (result.error for result in reader.results if result.error)
+    return next((f"a piece of the text could not be read: {error}" for error in errors), None)
+
+
+def _result(results: list[Result[Any]], root: Node, constraint: JsonSchema, problem: str | None) -> Result[Any]:
+    text, value = root.json(), None
+    if problem is None:
+        try:
+            value = constraint._parse(text)
+        except Exception as error:  # a validator of the caller's may raise anything
+            problem = f"{type(error).__name__}: {error}"
+    reasons = {result.finish_reason for result in results} | ({"error"} if problem else set())
+    worst_first: list[FinishReason] = ["error", "length", "repetition"]
+    return Result(
+        text,
+        value,
+        [token for result in results for token in result.tokens],
+        next((reason for reason in worst_first if reason in reasons), "stop"),
+        error=problem,
+        prompt_tokens=sum(result.prompt_tokens for result in results),
+        cached_tokens=sum(result.cached_tokens for result in results),
+        steps=sum(result.steps for result in results),
+        spans={pointer: leaf.span for pointer, leaf in root.leaves() if leaf.is_quote and leaf.span},
+    )

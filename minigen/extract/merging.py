@@ -1,0 +1,99 @@
+"""Join the answers of the pieces into one, in the text's order, without repeats or invented items."""
+
+import itertools
+
+from minigen.extract.nodes import Node
+from minigen.extract.pieces import overlap
+
+
+def absorb(node: Node, later: Node, text: str) -> None:
+    """Add what a later piece found. A single value stays, unless only the later one stands in the text."""
+    is_alike = node.shape.keywords == later.shape.keywords and type(node.value) is type(later.value)
+    if later.is_missing:
+        node.value = later.value if node.value is None else node.value  # even a wrong guess says where to look
+    elif is_alike and isinstance(node.value, dict):
+        for key, field in later.value.items():
+            if node.value.setdefault(key, field) is not field:
+                absorb(node.value[key], field, text)
+        declared = {key: node.value[key] for key in node.shape.fields if key in node.value}
+        node.value, node.span, node.piece = declared | node.value, node.span or later.span, later.piece
+    elif is_alike and isinstance(node.value, list) and not node.shape.prefix:
+        node.value += later.value
+    elif is_alike and node.is_quote and node.span and later.span and overlap(node.span, later.span):
+        node.span = min(node.span[0], later.span[0]), max(node.span[1], later.span[1])  # a border may have cut either
+        node.value, node.piece = text[slice(*node.span)], later.piece
+    elif node.is_missing or (_is_in_text(later) and not _is_in_text(node)):
+        node.shape, node.value, node.span, node.piece = later.shape, later.value, later.span, later.piece
+    else:
+        node.piece = later.piece
+
+
+def tidy(node: Node, text: str) -> None:
+    """Put every list in order, and drop what is empty or invented where the schema allows it."""
+    is_list = isinstance(node.value, list) and not node.shape.prefix
+    if is_list:
+        node.value = _without_repeats([item for item in node.value if not _is_hollow(item)], text)
+        node.value.sort(key=lambda item: item.span or item.piece)
+    for step, child in node.children.items():
+        tidy(child, text)
+        is_too_short = child.value == [] and child.shape.keywords.get("minItems")
+        is_hollow = isinstance(child.value, dict) and _is_hollow(child)
+        if isinstance(step, str) and (is_too_short or is_hollow) and node.shape.may_lack(step):
+            child.value = None
+    if is_list:
+        if node.shape.keywords.get("uniqueItems") or all(item.is_quote for item in node.value):
+            node.value = _first_of_equals(node.value)
+        del node.value[int(node.shape.keywords.get("maxItems", len(node.value))) :]
+
+
+def _is_in_text(node: Node) -> bool:
+    return any(leaf.span for _, leaf in node.leaves())
+
+
+def _is_hollow(node: Node) -> bool:
+    """Whether a value is empty, or has nothing to show that the text speaks of it."""
+    leaves = [leaf for _, leaf in node.leaves()]
+    if not any(leaf.is_invented for leaf in leaves):
+        return all(leaf.value is None for leaf in leaves)
+    if any(leaf.is_quote and leaf.span for leaf in leaves):
+        return False
+    needs_invented = any(field.is_invented and not node.shape.may_lack(key) for key, field in node.children.items())
+    return needs_invented or not _is_in_text(node)
+
+
+def _without_repeats(items: list[Node], text: str) -> list[Node]:
+    kept: list[Node] = []
+    nearby: list[Node] = []  # only these can be repeated, so the cost of an item does not grow with the list
+    for item in items:
+        nearby = [other for other in nearby if overlap(other.piece, item.piece)]
+        if earlier := next((other for other in nearby if _repeats(item, other)), None):
+            absorb(earlier, item, text)
+        else:
+            kept.append(item)
+            nearby.append(item)
+    return kept
+
+
+def _repeats(item: Node, earlier: Node) -> bool:
+    ours, theirs = dict(item.leaves(in_lists=False)), dict(earlier.leaves(in_lists=False))
+    pairs = [(ours[key], theirs[key]) for key in ours if key in theirs and ours[key].span and theirs[key].span]
+    telling = [pair for pair in pairs if pair[0].is_quote] or pairs
+    if item.piece == earlier.piece:
+        return bool(pairs) and item.json() == earlier.json() and all(one.span == other.span for one, other in telling)
+    if telling:
+        return all(_meet(*pair) for pair in telling)
+    # They have no field in common, as when a piece begins below the heading of a nested list.
+    if _is_in_text(item) and _is_in_text(earlier):
+        return any(_meet(one, other) for (_, one), (_, other) in itertools.product(item.leaves(), earlier.leaves()))
+    return item.json() == earlier.json()
+
+
+def _meet(one: Node, other: Node) -> bool:
+    return bool(one.span and other.span and overlap(one.span, other.span))
+
+
+def _first_of_equals(items: list[Node]) -> list[Node]:
+    first: dict[str, Node] = {}
+    for item in items:
+        first.setdefault(item.json(), item)
+    return list(first.values())

@@ -1,0 +1,83 @@
+"""An answer as a tree, in which each value remembers its piece of the text and where it stands there."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from minigen.extract.pieces import Span
+from minigen.extract.shapes import Shape
+
+
+class Number(str):
+    """A number as the model wrote it. A float would round it, and might write it in a form that the schema lacks."""
+
+
+@dataclass(eq=False)
+class Node:
+    shape: Shape
+    value: Any  # a dict or a list of nodes, or else a scalar; None if nothing was found
+    piece: Span
+    span: Span | None = None  # for an object, that of its most telling field
+    likelihood: float = 1.0
+
+    @classmethod
+    def of(cls, shape: Shape, value: Any, piece: Span) -> "Node":
+        shape = shape.narrowed(dumps(value)) if shape.branches else shape
+        if isinstance(value, dict):
+            value = {key: cls.of(shape.at(key), inner, piece) for key, inner in value.items()}
+        elif isinstance(value, list):
+            value = [cls.of(shape.at(index), inner, piece) for index, inner in enumerate(value)]
+        elif isinstance(value, Number) and shape.is_a("string"):
+            value = str(value)
+        return cls(shape, value, piece)
+
+    @property
+    def children(self) -> dict[Any, "Node"]:
+        if isinstance(self.value, list):
+            return dict(enumerate(self.value))
+        return self.value if isinstance(self.value, dict) else {}
+
+    @property
+    def is_quote(self) -> bool:
+        return type(self.value) is str and self.shape.is_quote
+
+    @property
+    def is_invented(self) -> bool:
+        return self.is_quote and self.span is None
+
+    @property
+    def is_missing(self) -> bool:
+        return self.value is None or self.is_invented
+
+    def leaves(self, pointer: str = "", in_lists: bool = True) -> Iterator[tuple[str, "Node"]]:
+        """Every scalar with its JSON pointer, in the order of the JSON."""
+        if not isinstance(self.value, dict | list):
+            yield pointer, self
+        elif in_lists or isinstance(self.value, dict):
+            for step, child in self.children.items():
+                yield from child.leaves(f"{pointer}/{str(step).replace('~', '~0').replace('/', '~1')}", in_lists)
+
+    def plain(self) -> Any:
+        """What is missing becomes null where it may be, and is left out elsewhere."""
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        if isinstance(self.value, dict):
+            kept = [key for key, field in self.value.items() if not field.is_missing or self.shape.at(key).fits("null")]
+            return {key: self.value[key].plain() for key in kept}
+        return None if self.is_invented else self.value
+
+    def json(self) -> str:
+        return dumps(self.plain())
+
+
+def loads(text: str) -> Any:
+    return json.loads(text, parse_int=Number, parse_float=Number)
+
+
+def dumps(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{dumps(key)}:{dumps(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(dumps, value)) + "]"
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)

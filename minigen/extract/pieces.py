@@ -1,0 +1,32 @@
+"""Cut a text into pieces that overlap, so that what stands on the border of one is whole in the next."""
+
+import re
+from collections.abc import Callable, Iterator
+
+Span = tuple[int, int]
+# Where to cut, best first: after a sentence or a line, and after a word.
+BREAKS = [re.compile(r"(?<=\w\w\w[.!?])\s+|[。！？]\s*|\n\s*"), re.compile(r"\s+")]
+
+
+def overlap(one: Span, other: Span) -> bool:
+    return one[0] < other[1] and other[0] < one[1]
+
+
+def cut(text: str, within: Span, size: int, fits: Callable[[str], bool]) -> Iterator[Span]:
+    """Pieces of at most `size` characters, or fewer where they would not fit. Each repeats the end of the last."""
+    start, last = within
+    end = start
+    while end < last:
+        end = last if last - start <= size else _last_break(text, start + size // 2, start + size)
+        while end - start > 1 and not fits(text[start:end]):
+            end = _last_break(text, (start + end) // 2, start + (end - start) * 3 // 4)
+        yield start, end
+        length = end - start
+        start = _last_break(text, start + length // 3 + 1, end - length // 6)
+
+
+def _last_break(text: str, lowest: int, highest: int) -> int:
+    for pattern in BREAKS:
+        if breaks := list(pattern.finditer(text, lowest, highest)):
+            return breaks[-1].end()
+    return highest

@@ -1,0 +1,117 @@
+"""Run questions on pieces of a text, as one batch, and turn the answers into nodes."""
+
+import bisect
+import collections
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from minigen.constraint import JsonSchema
+from minigen.core.vocabulary import Vocabulary
+from minigen.engine.request import Prompt, Request, Result
+from minigen.errors import RequestError
+from minigen.extract.nodes import Node, loads
+from minigen.extract.pieces import Span, cut
+from minigen.extract.questions import Question
+from minigen.extract.quotes import Finder
+
+Progress = Callable[[int, int], None]  # is told how many pieces have been read, and of how many
+KEY_OR_SCALAR = re.compile(rb'"(?:[^"\\]|\\.)*"(?P<colon>\s*:)?|[^\s"\[\]{},]+')
+
+
+class Engine(Protocol):
+    vocabulary: Vocabulary
+
+    @property
+    def context(self) -> int: ...
+    @property
+    def max_batch(self) -> int: ...
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]: ...
+    def submit(self, request: Request) -> Any: ...
+    def step(self) -> None: ...
+    def cancel(self, job: Any) -> None: ...
+
+
+class Reading(NamedTuple):
+    question: Question
+    piece: Span
+    constraint: JsonSchema
+
+
+class Reader:
+    def __init__(self, engine: Engine, text: str, options: dict[str, Any], progress: Progress | None) -> None:
+        self.engine, self.text, self.progress = engine, text, progress
+        self.options: dict[str, Any] = {"thinking": False} | options
+        self.request = Request("?", logprobs=0, **self.options)
+        self.can_chat = engine.tokenize("?") != engine.tokenize("?", raw=True)
+        self.results: list[Result[Any]] = []
+
+    def size_of(self, question: Question, text: str = "") -> int:
+        return len(self.engine.tokenize(self._prompt(question, text), **self.options))
+
+    def pieces(self, question: Question, within: Span) -> list[Span]:
+        """Each leaves room for `max_tokens`, or else for half of what the question leaves of the context."""
+        room = self.engine.context - self.size_of(question)
+        if room < 16:
+            raise RequestError(
+                f"the schema and instructions leave no room in a context of {self.engine.context} tokens"
+            )
+        longest = self.engine.context - min(self.request.max_tokens, room // 2)
+        return list(cut(self.text, within, question.size, lambda piece: self.size_of(question, piece) <= longest))
+
+    def read(self, readings: list[Reading]) -> Iterator[tuple[Reading, Node]]:
+        """The answers, in order. Only a few requests exist at a time, so a long text costs little memory."""
+        total = len(self.results) + len(readings)
+        jobs: collections.deque[Any] = collections.deque()
+        waiting = iter(readings)
+        try:
+            for reading in readings:
+                while not jobs or jobs[0].result is None:
+                    busy = sum(job.result is None for job in jobs)
+                    done = len(self.results) + len(jobs) - busy
+                    jobs += map(self._submit, itertools.islice(waiting, self.engine.max_batch - busy))
+                    if self.progress:
+                        self.progress(done, total)
+                    self.engine.step()
+                result = jobs.popleft().result
+                self.results.append(replace(result, value=None, logprobs=None))
+                if result.finish_reason not in ("error", "cancelled"):
+                    yield reading, self._node(reading, result)
+        finally:
+            for job in jobs:
+                self.engine.cancel(job)
+
+    def _submit(self, reading: Reading) -> Any:
+        text = self.text[slice(*reading.piece)]
+        max_tokens = min(self.request.max_tokens, self.engine.context - self.size_of(reading.question, text))
+        prompt = self._prompt(reading.question, text)
+        return self.engine.submit(
+            replace(self.request, prompt=prompt, constraint=reading.constraint, max_tokens=max_tokens)
+        )
+
+    def _prompt(self, question: Question, text: str) -> Prompt:
+        messages = question.messages(text)
+        return messages if self.can_chat else "".join(message["content"] + "\n\n" for message in messages)
+
+    def _node(self, reading: Reading, result: Result[Any]) -> Node:
+        question, value = reading.question, loads(result.text)
+        node = Node.of(question.node.shape, value[question.key] if question.key else value, reading.piece)
+        for (_, leaf), likelihood in zip(node.leaves(), self._likelihoods(result)):
+            leaf.likelihood = likelihood
+        Finder(self.text, reading.piece).place(node)
+        return node
+
+    def _likelihoods(self, result: Result[Any]) -> Iterator[float]:
+        """For each scalar of the answer, the probability that the model gave to its tokens."""
+        assert result.logprobs is not None
+        answer = result.text.encode()
+        ends = list(itertools.accumulate(len(self.engine.vocabulary.tokens[entry.token]) for entry in result.logprobs))
+        skipped = ends[-1] - len(answer)  # a thought, or a space that the decoder drops
+        for scalar in KEY_OR_SCALAR.finditer(answer):
+            if not scalar["colon"]:
+                first = bisect.bisect_right(ends, skipped + scalar.start())
+                last = bisect.bisect_left(ends, skipped + scalar.end())
+                yield math.exp(sum(entry.logprob for entry in result.logprobs[first : last + 1]))

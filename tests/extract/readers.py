@@ -1,0 +1,65 @@
+"""A scripted model that answers from the piece of text in its prompt, and checks that hold for every result."""
+
+import functools
+import json
+import re
+
+import jsonschema
+
+from minigen.extract.extraction import extract
+from tests.scripted import scripted
+
+STRING = {"type": "string"}
+MAYBE = {"type": ["string", "null"]}
+
+
+def record(optional=(), **fields):
+    return {"type": "object", "properties": fields, "required": [key for key in fields if key not in optional]}
+
+
+def listing(item, **keywords):
+    return {"type": "array", "items": item, **keywords}
+
+
+def reading(folder, answer, **options):
+    """`answer(piece)` gives values by key, and the model writes those that the schema in its prompt asks for.
+
+    If it gives anything but a dict, the model writes that. `engine.prompts` collects the prompts.
+    """
+
+    @functools.cache
+    def wish(prompt):
+        engine.prompts.append(prompt)
+        shown = json.loads(re.search(r"fits this schema:\n(.*)", prompt)[1])
+        piece = prompt.rpartition("user: ")[2].rpartition("\n\n")[0].removeprefix("Text:\n")
+        value = answer(piece)
+        if isinstance(value, dict) and "properties" in shown:
+            value = {key: value.get(key) for key in shown["properties"]}
+        return json.dumps(value, ensure_ascii=False).encode()
+
+    def script(text):
+        prompt, _, written = text.rpartition(b"\nassistant:")
+        wanted = wish(prompt.decode())
+        return [wanted[len(written) :], b'"'] if wanted.startswith(written) else [b'"', b"}", b"]"]
+
+    engine = scripted(folder, script, **options)
+    engine.prompts = []
+    return engine
+
+
+def strings(value, pointer=""):
+    if isinstance(value, str):
+        yield pointer, value
+    elif isinstance(value, dict | list):
+        for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from strings(inner, f"{pointer}/{str(step).replace('~', '~0').replace('/', '~1')}")
+
+
+def checked(engine, text, schema, **options):
+    result = extract(engine, text, schema, **options)
+    assert result.error is None, result.error
+    jsonschema.validate(result.value, schema)
+    assert json.loads(result.text) == result.value
+    quotes = {pointer: text[start:end] for pointer, (start, end) in result.spans.items()}
+    assert quotes.items() <= dict(strings(result.value)).items()
+    return result

@@ -1,0 +1,164 @@
+import itertools
+import json
+import random
+import re
+
+import pytest
+
+from minigen.extract.extraction import extract
+from minigen.extract.pieces import cut
+from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record
+
+INTEGER = {"type": "integer"}
+LINE = record(name=STRING, count=INTEGER)
+
+
+def invoice_lines(piece):
+    return [{"name": name, "count": int(count)} for name, count in re.findall(r"\* (\w+) x(\d+);", piece)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pieces_cover_the_text_and_overlap(seed):
+    rng = random.Random(seed)
+    text = "".join(rng.choices(rng.sample(["word", " ", "\n", "end. ", "山", "。"], 3), k=rng.randrange(1, 2000)))
+    most = rng.choice([60, 250])
+    pieces = list(cut(text, (0, len(text)), 250, lambda piece: len(piece) <= most))
+    assert (pieces[0][0], pieces[-1][1]) == (0, len(text))
+    assert all(end - start <= most for start, end in pieces)
+    assert all(one[0] < other[0] <= one[1] - (one[1] - one[0]) // 6 for one, other in itertools.pairwise(pieces))
+    assert sum(end - start for start, end in pieces) <= 3 * len(text)
+
+
+@pytest.mark.parametrize("gap", [" ", "\n", ". ", ""])
+def test_no_item_is_lost_or_cut_on_a_border(folder, gap):
+    rng = random.Random(gap)
+    names = [f"N{number}{gap}M{number}{gap}Q" for number in range(40)]
+    text = "".join(name + gap + f"word{gap}" * rng.randrange(9) for name in names)
+    whole_or_part = rf"N\d+{gap}M\d+{gap}Q|^[^Nw]*Q|N[^Q]*$"
+    engine = reading(folder, lambda piece: {"results": ["Nobody", *reversed(re.findall(whole_or_part, piece))]})
+    result = checked(engine, text, listing(STRING))
+    assert (result.value, result.finish_reason) == (names, "stop")
+    assert len(engine.prompts) > 3
+
+
+def test_equal_strings_are_one_item(folder):
+    engine = reading(folder, lambda piece: {"results": re.findall("kiwi|fig", piece)})
+    result = checked(engine, "kiwi and fig and kiwi. " * 30, record(fruit=listing(STRING)))
+    assert (result.value, result.spans) == ({"fruit": ["kiwi", "fig"]}, {"/fruit/0": (0, 4), "/fruit/1": (9, 12)})
+
+
+@pytest.mark.parametrize("quote", [True, False])
+@pytest.mark.parametrize("gap", ["\n", " "])
+def test_equal_lines_of_an_invoice_are_each_an_item(folder, gap, quote):
+    rng = random.Random(1)
+    text = "".join(
+        f"* {rng.choice(['bolt', 'nut'])} x{rng.choice([2, 5])}; from our usual stock{gap}" for _ in range(30)
+    )
+    engine = reading(folder, lambda piece: {"lines": invoice_lines(piece)})
+    result = checked(engine, text, record(lines=listing(LINE)), quote=quote, max_tokens=700)
+    assert result.value == {"lines": invoice_lines(text)}
+    assert list(result.spans.values()) == [found.span() for found in re.finditer("bolt|nut", text) if quote]
+
+
+def test_repeats_and_limits(folder):
+    text = "* bolt x2;\n* nut x5;\n* bolt x2;\n* pin x1;"
+    engine = reading(folder, lambda piece: {"results": [*invoice_lines(piece) * 2, {"name": "gear", "count": 1}]})
+    bolt, nut, _, pin = invoice_lines(text)
+    assert checked(engine, text, listing(LINE)).value == [bolt, nut, bolt, pin]
+    assert checked(engine, text, listing(LINE, uniqueItems=True)).value == [bolt, nut, pin]
+    assert checked(engine, text, listing(LINE, maxItems=2)).value == [bolt, nut]
+
+
+def test_numbers_in_an_overlap_count_once(folder):
+    numbers = [7, 7, 12.5, 300] * 15
+    text = "".join(f"The meter was read, and showed {number}\n" for number in numbers)
+    engine = reading(folder, lambda piece: {"results": [json.loads(number) for number in re.findall(r"[\d.]+", piece)]})
+    assert checked(engine, text, listing({"type": "number"})).value == numbers
+
+
+def test_min_items_holds_for_the_whole_text(folder):
+    text = "".join(f"{name}. " + "Nothing to see. " * 30 for name in ("Ada", "Bob", "Cy"))
+    engine = reading(folder, lambda piece: {"results": re.findall("Ada|Bob|Cy", piece)})
+    assert checked(engine, text, listing(STRING, minItems=3)).value == ["Ada", "Bob", "Cy"]
+    filled = checked(engine, text, listing(STRING, minItems=4))
+    assert {"Ada", "Bob", "Cy"} < set(filled.value) and len(filled.spans) == 4
+    assert checked(engine, text, record(["names"], names=listing(STRING, minItems=1) | {"items": LINE})).value == {}
+
+
+def test_an_item_with_an_invented_field_keeps_the_others(folder):
+    people = [{"name": "Ada", "town": "Leeds, England"}, {"name": "Bob", "town": "York"}]
+    engine = reading(folder, lambda _: {"results": people, **people[0]})
+    result = checked(engine, "Ada lives in Leeds.\nBob lives in York.", listing(record(name=STRING, town=STRING)))
+    assert result.value == [{"name": "Ada", "town": "Leeds"}, people[1]]
+
+
+def test_a_nested_list_goes_on_across_pieces(folder):
+    teams = [{"team": f"T{team}", "people": [f"P{team}x{one}" for one in range(14)]} for team in range(3)]
+    text = ""
+    for team in teams:
+        text += f"# {team['team']}\n" + "".join(
+            f"{name} has worked here for many years, and likes it a lot.\n" for name in team["people"]
+        )
+
+    def answer(piece):
+        parts = [(re.match(r"(T\d|)", part)[0], re.findall(r"P\dx\d+", part)) for part in piece.split("# ")]
+        return {"teams": [{"team": team or "unknown", "people": people} for team, people in parts if team or people]}
+
+    schema = record(teams=listing(record(team=STRING, people=listing(STRING))))
+    assert checked(reading(folder, answer), text, schema).value == {"teams": teams}
+
+
+def test_single_fields_beside_a_list_in_a_text_beyond_the_context(folder):
+    filler = "Nothing to see here at all.\n" * 70
+    text = f"* bolt x2;\n{filler}Buyer Ada\n{filler}Buyer Bob\n* nut x5;\nTotal 77"
+
+    def answer(piece):
+        buyer, total = re.search(r"Buyer (\w+)", piece), re.search(r"Total (\d+)", piece)
+        found = {"buyer": buyer[1] if buyer else "unknown", "total": int(total[1]) if total else 0}
+        return found | {"lines": invoice_lines(piece), "paid": True if total else None}
+
+    engine = reading(folder, answer)
+    assert len(engine.tokenize(text)) > engine.context
+    schema = record(buyer=STRING, lines=listing(LINE), total=INTEGER, paid={"type": "boolean"}, seller=MAYBE)
+    value = {"buyer": "Ada", "lines": invoice_lines(text), "total": 77, "paid": True, "seller": None}
+    assert checked(engine, text, schema).value == value
+
+
+def test_a_small_cache_makes_small_pieces(folder):
+    engine = reading(folder, lambda piece: {"results": re.findall(r"N\d+Q", piece)}, kv_cache_bytes=300 * 512)
+    names = [f"N{number}Q" for number in range(30)]
+    assert engine.context == 300
+    assert checked(engine, " and then we met with ".join(names), listing(STRING)).value == names
+
+
+def test_a_piece_that_is_cut_short_is_reported(folder):
+    engine = reading(folder, lambda piece: {"results": re.findall(r"N\d+Q", piece)})
+    text = "N1Q. " + "Nothing to see. " * 40 + " ".join(f"N{number}Q" for number in range(2, 20)) + " Nothing." * 60
+    assert checked(engine, text, listing(STRING), max_tokens=40).finish_reason == "length"
+    assert checked(engine, text, listing(STRING), max_tokens=300).finish_reason == "stop"
+
+
+def test_pieces_share_a_batch_and_leave_nothing_behind(folder):
+    engine, seen = reading(folder, lambda _: {"results": []}, max_batch=4), []
+
+    def progress(done, total):
+        seen.append((done, engine.running, engine.running + engine.waiting))
+        if done > total // 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        extract(engine, "Nothing to see. " * 300, listing(STRING), progress=progress)
+    done, running, alive = zip(*seen)
+    assert list(done) == sorted(done) and max(running) == max(alive) == 4
+    assert engine.running == engine.waiting == 0
+
+
+def test_a_piece_that_fails_is_an_error_that_keeps_the_rest(folder, expects_fallback):
+    def answer(piece):
+        if "boom" in piece:
+            raise ValueError("boom")
+        return {"results": re.findall("Ada", piece)}
+
+    result = extract(reading(folder, answer), "Ada. " + "Nothing to see. " * 40 + "boom", listing(STRING))
+    assert (result.finish_reason, result.value, result.text) == ("error", None, '["Ada"]')
+    assert "boom" in result.error

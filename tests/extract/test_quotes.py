@@ -1,0 +1,241 @@
+import json
+from datetime import date
+from decimal import Decimal
+from typing import Literal
+
+import pydantic
+import pytest
+import tiny
+
+import minigen
+from minigen.extract.extraction import extract
+from minigen.extract.nodes import Node
+from minigen.extract.quotes import Finder
+from minigen.extract.shapes import Shape
+from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record, strings
+
+TEXT = 'Ada  Lovelace wrote "Notes" in Große\nStraße 12, just off 東京駅 with 4 pens. Cafe\u0301 C:\\tmp'
+
+
+@pytest.mark.parametrize(
+    ("written", "quote"),
+    [
+        ("Ada Lovelace", "Ada  Lovelace"),
+        ("ada lovelace", "Ada  Lovelace"),
+        ("AdaLovelace", "Ada  Lovelace"),
+        (" pens ", "pens"),
+        ('"Notes"', '"Notes"'),
+        ("GROSSE STRASSE 12", "Große\nStraße 12"),
+        ("東京", "東京"),
+        ("café", "Cafe\u0301"),
+        ("C:\\tmp", "C:\\tmp"),
+        (4, "4"),
+        ("Love", "Love"),
+        ("US", None),
+        ("unknown", None),
+        ("Ada Byron", None),
+        ("", None),
+    ],
+)
+def test_a_value_takes_the_spelling_of_the_text_or_is_dropped(folder, written, quote):
+    result = checked(reading(folder, lambda _: {"name": written}), TEXT, record(name=MAYBE))
+    assert result.value == {"name": quote}
+    assert result.spans == ({"/name": (TEXT.index(quote), TEXT.index(quote) + len(quote))} if quote else {})
+
+
+def test_what_is_invented_is_left_out_and_the_rest_stays(folder):
+    answer = {"a/b~": "pens", "city": "Paris", "home": {"street": "Elm Row", "number": 7}, "count": 9}
+    home = record(street=STRING, number={"type": "integer"})
+    schema = record(["city", "home"], **{"a/b~": STRING}, city=STRING, home=home, count={"type": "integer"})
+    result = checked(reading(folder, lambda _: answer), TEXT, schema)
+    assert result.value == {"a/b~": "pens", "count": 9}
+    assert list(result.spans) == ["/a~1b~0"]
+
+
+def test_a_required_string_is_masked_to_a_quote_from_the_likeliest_passage(folder):
+    text = "Nothing to see. " * 200 + "It was signed by Ada Lovelace in 1843. " + "Nothing to see. " * 100
+    engine = reading(folder, lambda _: {"signer": "Ada Lovelace, Countess", "year": "1843"})
+    assert checked(engine, text, record(signer=STRING, year=STRING)).value == {"signer": "Ada Lovelace", "year": "1843"}
+
+
+def test_only_free_strings_are_quotes(folder):
+    answer = {"kind": "memo", "fixed": "v1", "day": "1843-07-10", "code": "ZZ", "gist": "short", "more": {"a": "b"}}
+    schema = record(
+        kind={"anyOf": [STRING, {"enum": ["memo"]}]},
+        fixed={"const": "v1"},
+        day={"type": "string", "format": "date"},
+        code={"type": "string", "pattern": "^[A-Z]+$"},
+        gist={"type": "string", "x-quote": False},
+        more=record(a=STRING) | {"x-quote": False},
+        name=MAYBE,
+    )
+    engine = reading(folder, lambda _: answer | {"name": "Bob"})
+    result = checked(engine, TEXT, schema)
+    assert (result.value, result.spans) == (answer | {"name": None}, {})
+    assert checked(engine, TEXT, schema, quote=False).value == answer | {"name": "Bob"}
+
+
+def test_the_model_is_shown_descriptions_and_instructions(folder):
+    engine = reading(folder, lambda _: {"author": None, "results": [], "tools": []})
+    schema = record(
+        author=MAYBE | {"description": "Who wrote it"},
+        street_names=listing(STRING | {"description": "No numbers"}, description="Where they lived"),
+        tools=listing({"$ref": "#/$defs/tool"}),
+    )
+    schema |= {"description": "A diary", "$defs": {"tool": record(kind=STRING | {"description": "What it is"})}}
+    checked(engine, TEXT, schema, instructions="Skip footnotes.")
+    author, streets, tools = sorted(engine.prompts, key=lambda prompt: ("street" in prompt) + 2 * ("tools" in prompt))
+    assert "Who wrote it" in author and "What it is" in tools
+    assert all(words in streets for words in ("street names", "No numbers", "Where they lived"))
+    assert all("Skip footnotes." in prompt and "A diary" in prompt for prompt in engine.prompts)
+
+
+@pytest.mark.parametrize(
+    ("text", "likelihood", "required", "kept"),
+    [("in Paris", 0.4, [], False), ("in Paris", 0.9, [], True), ("in Paris", 0.4, ["b"], True)]
+    + [("from Paris to Paris", 0.4, [], True)],
+)
+def test_an_unsure_field_gives_up_the_words_of_another(text, likelihood, required, kept):
+    shape = Shape.of(minigen.JsonSchema(record(a=STRING, b=STRING) | {"required": required}), quote=True)
+    node = Node.of(shape, {"a": "Paris", "b": "Paris"}, (0, len(text)))
+    node.value["b"].likelihood = likelihood
+    Finder(text, node.piece).place(node)
+    assert node.plain() == ({"a": "Paris", "b": "Paris"} if kept else {"a": "Paris"})
+
+
+def test_likelihoods_come_from_each_values_own_tokens(folder):
+    engine = reading(folder, lambda _: {"a": "pens", "b": "4 pens"})
+    scores = engine._batch.submit.scores
+
+    def unsure_of_one_token(context):
+        logits = scores(context)
+        written = b"".join(engine.vocabulary.tokens[token] for token in context)
+        return [logit / 90 for logit in logits] if written.endswith(doubted) else logits
+
+    engine._batch.submit.scores = unsure_of_one_token
+    for doubted, value in [(b'"a": "p', {"a": None, "b": "4 pens"}), (b'"b": "4', {"a": "pens", "b": None})]:  # noqa: B007
+        assert checked(engine, TEXT, record(a=MAYBE, b=MAYBE)).value == value
+
+
+class Line(pydantic.BaseModel):
+    name: str
+    price: Decimal
+
+
+class Card(pydantic.BaseModel):
+    kind: Literal["card"]
+    holder: str
+
+
+class Cash(pydantic.BaseModel):
+    kind: Literal["cash"]
+
+
+class Invoice(pydantic.BaseModel):
+    lines: list[Line]
+    day: date
+    note: str | None = None
+    paid: Card | Cash = pydantic.Field(discriminator="kind")
+
+
+def test_a_pydantic_class(folder):
+    paid = {"kind": "card", "holder": "ada lovelace"}
+    answer = {"lines": [{"name": "PENS", "price": 4}], "day": "1843-07-10", "note": "none", "paid": paid}
+    result = extract(reading(folder, lambda _: answer), TEXT, Invoice)
+    paid = Card(kind="card", holder="Ada  Lovelace")
+    assert result.value == Invoice(lines=[Line(name="pens", price=4)], day=date(1843, 7, 10), paid=paid)
+    assert list(result.spans) == ["/lines/0/name", "/paid/holder"]
+
+
+def test_a_validators_objection_is_an_error_that_keeps_the_text(folder):
+    class Picky(pydantic.BaseModel):
+        name: str
+
+        @pydantic.field_validator("name")
+        def refuse(cls, name):
+            raise ValueError("not this one")
+
+    result = extract(reading(folder, lambda _: {"name": "pens"}), TEXT, Picky)
+    assert (result.finish_reason, result.value, result.text) == ("error", None, '{"name":"pens"}')
+    assert "not this one" in result.error
+
+
+TREE = {"$ref": "#/definitions/t", "definitions": {"t": record(name=STRING, kids=listing({"$ref": "#/definitions/t"}))}}
+SCHEMAS = [
+    STRING,
+    True,
+    TREE,
+    {"type": "object"},
+    {"type": "object", "additionalProperties": STRING, "minProperties": 1},
+    {"type": "object", "patternProperties": {"^k[0-9]$": STRING}, "minProperties": 1},
+    listing(STRING, minItems=3, uniqueItems=True),
+    listing(listing(STRING, minItems=1), minItems=2, maxItems=2),
+    listing(record(a=STRING, b=MAYBE), minItems=2),
+    listing(STRING, contains={"minLength": 9}),
+    {"type": "array", "prefixItems": [STRING, {"type": "integer"}, MAYBE], "minItems": 3, "maxItems": 3},
+    record(a={"type": "string", "minLength": 30}, b={"type": "string", "minLength": 3, "maxLength": 3}),
+    record(a=record(b=STRING, c=listing(STRING, minItems=1)), d={"type": "number", "minimum": 0, "maximum": 0.00001}),
+    record(a=STRING, next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+    record(["a", "b"], a=STRING, b=listing(STRING, minItems=1)) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    record(["b"], a={"type": "boolean"}, b=STRING) | {"if": {"required": ["a"]}, "then": {"required": ["b"]}},
+    {"allOf": [record(b=STRING), record(a=listing(STRING), b={"maxLength": 9})], "properties": {"c": STRING}},
+    {"oneOf": [record(a=STRING), record(b=listing(STRING, minItems=1))]},
+    record(["never"], never=False, either={"type": ["string", "integer"]}),
+    {"$schema": "http://json-schema.org/draft-07/schema#", **listing({"$ref": "#/$defs/s"}, minItems=2)}
+    | {"$defs": {"s": STRING}},
+]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: json.dumps(schema)[:70])
+@pytest.mark.parametrize("text", [TEXT, (TEXT + " ") * 7], ids=["short", "long"])
+def test_a_random_model_gives_valid_values_of_quotes(folder, schema, text):
+    engine = minigen.load(folder, kv_cache_bytes=None if text == TEXT else 700 * 512)  # a context of 700
+    result = checked(engine, text, schema, max_tokens=80, temperature=1, seed=len(text))
+    assert list(result.spans) == [pointer for pointer, _ in strings(result.value)]
+
+
+def test_other_tokenizers_and_no_chat_template(piece_folder, tmp_path):
+    bare = tiny.write_model(tmp_path)
+    config = bare / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": None}))
+    schema = record(name=STRING, names=listing(STRING, minItems=1))
+    for model in (piece_folder, bare):
+        assert {"/name", "/names/0"} <= checked(minigen.load(model), TEXT, schema, max_tokens=60).spans.keys()
+
+
+@pytest.mark.parametrize("text", ["", " \n"])
+def test_an_empty_text(engine, text):
+    result = checked(engine, text, record(["age"], name=MAYBE, age={"type": "integer"}, names=listing(STRING)))
+    assert (result.value, result.steps) == ({"name": None, "names": []}, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "place"),
+    [
+        ("", record(name=STRING), "#/name"),
+        ("Ada", record(name={"type": "string", "minLength": 9}), "#/name"),
+        ("Ada", record(names=listing(STRING, minItems=2, uniqueItems=True)), "#/names"),
+    ],
+)
+def test_a_value_that_cannot_fit_says_why(engine, text, schema, place):
+    result = extract(engine, text, schema, max_tokens=40)
+    assert (result.finish_reason, result.value) == ("error", None)
+    assert f"nothing that fits the schema at {place}" in result.error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"text": b"Ada"}, "text must be a string"),
+        ({"text": "\ud800"}, "not a Unicode character"),
+        ({"instructions": 3}, "instructions must be"),
+        ({"quote": "no"}, "quote must be"),
+        ({"constraint": None}, "takes no constraint"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"instructions": "long " * 900}, "leave no room"),
+        ({"schema": {"type": "text"}}, "not a JSON type"),
+    ],
+)
+def test_bad_arguments(engine, arguments, message):
+    with pytest.raises(minigen.MinigenError, match=message):
+        extract(engine, **{"text": "Ada", "schema": record(name=STRING)} | arguments)
