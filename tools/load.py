@@ -53,9 +53,9 @@ def plan(number):
     rng = random.Random(number)
     [kind] = rng.choices(list(KINDS), KINDS.values())
     path = rng.choice([CHAT, RESPONSES] if kind == "tool" else [CHAT, RESPONSES, COMPLETIONS])
-    prompt = "a shared opening " * rng.randint(0, 9) + str(number)
+    prompt = "a shared opening " * rng.randint(0, 4) + str(number)
     body = {CHAT: {"messages": [{"role": "user", "content": prompt}]}, RESPONSES: {"input": prompt}}.get(path)
-    body = (body or {"prompt": prompt}) | {"stream": rng.random() < 0.5, "max_tokens": rng.randint(20, 50)}
+    body = (body or {"prompt": prompt}) | {"stream": rng.random() < 0.5, "max_tokens": rng.randint(16, 32)}
     body |= {"seed": number, "temperature": 1.0, "top_p": rng.choice([1, 0.9])}
     if path != RESPONSES and rng.random() < 0.1:
         body["n"] = 2
@@ -70,7 +70,7 @@ def plan(number):
         case "tool":
             function = {"name": "f", "parameters": SCHEMAS[which]}
             tool = {"type": "function"} | (function if path == RESPONSES else {"function": function})
-            body |= {"tools": [tool], "tool_choice": "required", "max_tokens": body["max_tokens"] + 50}
+            body |= {"tools": [tool], "tool_choice": "required", "max_tokens": body["max_tokens"] + 56}
         case "new pattern":
             pattern = rf"[A-Z][a-z]+ {number}-\d{{2,4}}"
             return kind, path, body | {"guided_regex": pattern}, lambda text: re.fullmatch(pattern, text)

@@ -25,6 +25,8 @@ class Completions(Choices):
 
     def choice(self, index: int, update: Update) -> Json:
         choice = {"index": index, "text": update.text, "logprobs": None, "finish_reason": None}
+        if update.reasoning:  # only if the request has a thinking option
+            choice["reasoning"] = update.reasoning
         if self.requests[index].logprobs is None:
             return choice
         entries = self.logprobs(update.logprobs)

@@ -26,6 +26,7 @@ NEUTRAL |= {"truncation": "disabled", "suffix": ""}
 # The share of max_tokens that a thought may take. Higher efforts leave it to the engine.
 EFFORTS = {"none": None, "minimal": 0.1, "low": 0.25, "medium": 0.5, "high": None, "xhigh": None, "max": None}
 CONSTRAINTS = ("json", "regex", "choice", "grammar")
+MAX_ITEMS = 10_000  # messages in a conversation, or parts in a message
 KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", int: "an integer"}
 
 
@@ -66,7 +67,10 @@ class Fields:
         return Fields(self.take(name, default={}), self.place(name))
 
     def each(self, name: str) -> list["Fields"]:
-        return [Fields(item, f"{self.place(name)}[{index}]") for index, item in enumerate(self.take(name, list, []))]
+        items = self.take(name, list, [])
+        if len(items) > MAX_ITEMS:
+            raise BadField(self.place(name), f"has {len(items)} items; the limit is {MAX_ITEMS}")
+        return [Fields(item, f"{self.place(name)}[{index}]") for index, item in enumerate(items)]
 
     def refuse_rest(self, *without_effect: str) -> None:
         for name, value in self.left.items():

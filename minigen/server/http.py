@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from minigen.engine.engine import Engine
 from minigen.engine.job import Job, describe
@@ -67,7 +67,7 @@ class Handler(Connection):
 
     def route(self) -> None:
         try:
-            path = unquote(urlsplit(self.path).path).rstrip("/")
+            path = unquote(re.sub(r"^https?://[^/]*|\?.*", "", self.path)).rstrip("/")  # a proxy may send a whole URL
             self.check_origin()
             if path != "/health" and self.command != "OPTIONS":  # a browser's preflight never carries the key
                 self.check_key()

@@ -49,7 +49,9 @@ class Item:
         if self.call:
             return head | {"call_id": self.call.id, "name": self.call.name, "arguments": "".join(self.pieces)}
         content = [] if self.status == "in_progress" else [self.part()]
-        return head | {"content": content} | ({"role": "assistant"} if self.kind == "message" else {"summary": []})
+        if self.kind == "message":
+            return head | {"role": "assistant", "content": content}
+        return head | {"summary": [], "content": content}
 
 
 class Responses(Route):

@@ -176,6 +176,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
         ({"messages": []}, "messages"),
+        ({"messages": HELLO * 10_001}, "messages.*limit"),
         ({"temperature": "hot"}, "temperature"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
