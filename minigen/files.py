@@ -1,31 +1,15 @@
-"""Reading files: those of a checkpoint, and those that people save, in whatever encoding their editor chose."""
+"""Reading the files that people save, in whatever encoding their editor chose."""
 
 import codecs
 import io
 import json
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from minigen.errors import MinigenError, ModelError
+from minigen.errors import MinigenError
 
 UNDECODED = "\udcff"  # stands for bytes that are not valid in the file's encoding; no valid text holds it
 codecs.register_error("minigen.mark", lambda error: (UNDECODED, error.end))
-
-
-def read_model_json(path: Path, required: bool = True) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ModelError(f"{path} is cut short or is not JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return content
 
 
 def read_lines(name: str) -> Iterator[str]:

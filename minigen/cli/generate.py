@@ -102,10 +102,10 @@ def _explain(job: Job, vocabulary: Vocabulary) -> None:
     def with_chance(token: int, logprob: float) -> str:
         return f"{show(token)} {math.exp(logprob):.1%}"
 
-    say(f"{'step':>4}  {'token':<16}{'p':>7}{'allowed':>9}{'removed':>9}  {'stage':<9}{'also allowed':<44}notes")
+    say(f"{'step':>4}  {'token':<16}{'p':>7}{'allowed':>9}{'removed':>9}  {'stage':<9}{'also allowed':<28}notes")
     for step, row in enumerate(job.explain(), 1):
         others = [with_chance(*other) for other in row.alternatives if other[0] != row.token]
         notes = [f"the mask overruled {with_chance(*row.favourite)}"] if row.overruled else []
         figures = f"{math.exp(row.logprob):>7.1%}{row.allowed:>9}{max(row.removed, 0):>9.1%}"
-        remarks = f"{row.stage:<9}{', '.join(others[:3]):<42}  {', '.join([*notes, *row.causes])}"
+        remarks = f"{row.stage:<9}{', '.join(others[:3]):<26}  {', '.join([*notes, *row.causes])}"
         say(f"{step:>4}  {show(row.token):<16}{figures}  {remarks}".rstrip())
