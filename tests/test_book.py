@@ -1,0 +1,118 @@
+"""The book says only what the code does. In its pages, a block of Python is one of these:
+
+- an excerpt, if it starts with "# From PATH";
+- an exercise, if it has a line "# Check". A stub comes before that line, and the next block is a solution;
+- or else an example. What it prints is the next block, of text. A page's examples share their variables.
+
+A picture is made with `dot -Tsvg NAME.dot -o NAME.svg`. An automaton's NAME.dot starts with the command that wrote it.
+"""
+
+import contextlib
+import html
+import io
+import random
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from minigen.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+CHAPTERS = sorted(ROOT.glob("docs/tour/*.md"))
+PART_ONE = CHAPTERS[:7]
+PAGES = [ROOT / "docs/tour.md", *CHAPTERS, *ROOT.glob("docs/contributing.md")]
+PICTURES = sorted(ROOT.glob("docs/tour/pictures/*.dot"))
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+EXCERPT = re.compile(r"# From (\S+)\n(.*)", re.DOTALL)
+CHECK = "# Check\n"
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def links(page):
+    """Each link to a file of the project, as (path, anchor)."""
+    text = re.sub(r"`[^`]*`", "code", prose(page))
+    targets = [target.partition("#") for target in re.findall(r"\]\((?!https://)([^)]+)\)", text)]
+    return [((page.parent / name).resolve() if name else page, anchor) for name, _, anchor in targets]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def printed(code, variables):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(code, variables)
+    return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+@each(PAGES)
+def test_examples_print_what_is_shown_and_exercises_can_be_solved(path):
+    random.seed(0)
+    variables = {"__name__": __name__}
+    blocks = iter(BLOCK.findall(path.read_text()))
+    for language, code in blocks:
+        assert language != "text", f"no example prints {code}"
+        if language != "python" or EXCERPT.match(code):
+            continue
+        if CHECK in code:
+            stub, check = code.split(CHECK)
+            exec(stub, variables)
+            with pytest.raises((AssertionError, AttributeError, TypeError, ValueError)):
+                exec(check, variables)
+            _, solution = next(blocks)
+            exec(solution + check, variables)
+        else:
+            assert ("text", printed(code, variables)) == next(blocks)
+
+
+@each(PAGES)
+def test_excerpts_are_in_the_code(path):
+    for _, code in BLOCK.findall(path.read_text()):
+        if excerpt := EXCERPT.match(code):
+            source = (ROOT / excerpt[1]).read_text()
+            assert any("\n" + textwrap.indent(excerpt[2], "    " * depth) in source for depth in range(6)), code
+
+
+@each(PAGES)
+def test_links_lead_somewhere(path):
+    for target, anchor in links(path):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@each(CHAPTERS)
+def test_a_chapter_is_listed_and_has_code_an_example_and_an_exercise(path):
+    assert (path, "") in links(ROOT / "docs/tour.md")
+    assert any(target.suffix == ".py" for target, _ in links(path))
+    assert "```text" in path.read_text()
+    assert path.read_text().count(CHECK) == 1
+
+
+def test_part_one_links_to_every_file_of_the_core():
+    linked = {target for chapter in PART_ONE for target, _ in links(chapter)}
+    assert set(ROOT.glob("minigen/core/*.py")) - linked == set()
+
+
+@each(PICTURES)
+def test_pictures_are_up_to_date(path, capsys):
+    source, picture = path.read_text(), path.with_suffix(".svg")
+    assert any((picture, "") in links(page) for page in PAGES)
+    if source.startswith("// minigen "):
+        command, drawing = source.split("\n", 1)
+        main(shlex.split(command)[2:])
+        assert capsys.readouterr().out == drawing
+    labels = re.findall(r'label="((?:\\.|[^"\\])*)"', source)
+    lines = [re.sub(r"\\(.)", r"\1", line) for label in labels for line in label.split(r"\n")]
+    shown = re.findall(r"<text[^>]*>(.*?)</text>", picture.read_text())
+    assert {line.strip() for line in lines} == {html.unescape(line).strip() for line in shown}
