@@ -88,7 +88,8 @@ def answers_in(data, streamed):
     )
     if output := events[-1].get("response", events[-1]).get("output"):
         return [output[-1].get("arguments") or output[-1]["content"][0]["text"]]
-    assert not streamed or data.endswith("data: [DONE]\n\n"), data[-200:]
+    if "error" in events[-1] or (streamed and not data.endswith("data: [DONE]\n\n")):
+        return []
     texts = {}
     for choice in (choice for event in events for choice in event["choices"]):
         message = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
@@ -111,12 +112,12 @@ def send(port, number):
         response = connection.getresponse()
         data = response.read().decode()
     if response.status != (400 if kind == "bad" else 200):
-        return f"FAILED: {kind} got {data[:200]}", None
+        return f"FAILED: request {number} got {data[:200]}", None
     if kind in ("bad", "get"):
         return kind, None
     answers = answers_in(data, body["stream"])
     valid = len(answers) == body.get("n", 1) and all(map(is_valid, answers))
-    return kind if valid else f"FAILED: request {number} got {answers}", answers
+    return kind if valid else f"FAILED: request {number} got {answers or data[-200:]}", answers
 
 
 def footprint(pid):
@@ -133,10 +134,12 @@ def drive(server, port, arguments):
     with ThreadPoolExecutor(arguments.clients) as pool:
         for reply in pool.map(lambda number: send(port, number), range(arguments.requests)):
             replies.append(reply)
+            if reply[0].startswith("FAILED"):
+                print(reply[0], flush=True)
             if len(replies) * 10 // arguments.requests > len(samples):
                 samples.append(footprint(server.pid))
     print(f"{arguments.requests} requests from {arguments.clients} clients in {time.perf_counter() - started:.0f} s")
-    counts = Counter(kind for kind, _ in replies)
+    counts = Counter(kind.partition(":")[0] for kind, _ in replies)
     for number in range(0, arguments.requests, 20):
         counts["the same alone" if send(port, number) == replies[number] else f"FAILED: {number} differs alone"] += 1
     time.sleep(1)
