@@ -23,7 +23,7 @@ WAIT_IF_CACHED, WAIT_OTHERWISE = 1, 30  # seconds for the Hub to say what it has
 Check = Callable[[Path], object]
 
 
-def locate(model: str | os.PathLike[str], revision: str | None, check: Check = lambda _: None) -> Path:
+def locate(model: str | os.PathLike[str], revision: str | None = None, check: Check = lambda _: None) -> Path:
     """The folder of a whole model. Before any weights are downloaded, `check` sees the small files and may raise."""
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"model must be a folder or a Hub id, not {model!r:.40}")
