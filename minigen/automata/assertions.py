@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from minigen.automata.boolean import all_of, length, negate
 from minigen.core import charset
-from minigen.core.memo import memo
+from minigen.core.memo import tabled
 from minigen.core.regex import WORD
 from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Cat, Or, Term, any_of, cat, chars, literals, sequence
 
@@ -51,7 +51,7 @@ BOUNDARY = Rest(STARTS_WORD, STARTS_WORD, STARTS_NO_WORD, STARTS_WORD)
 NO_BOUNDARY = Rest(all_of(length(1), STARTS_NO_WORD), STARTS_NO_WORD, STARTS_WORD, STARTS_NO_WORD)
 
 
-@memo
+@tabled
 def has_assertion(piece: Term) -> bool:
     """A Repeat never has one, as the parser writes such repeats out."""
     if isinstance(piece, Or | Cat):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import memo
+from minigen.core.memo import tabled
 from minigen.core.terms import (
     ANY_CHAR,
     ANYTHING,
@@ -121,7 +121,7 @@ def _limit_beside(others: list[Term], low: int, high: float) -> list[Term]:
     return [] if limit is ANYTHING else [limit]
 
 
-@memo
+@tabled
 def max_length(term: Term) -> float:
     """No match is longer."""
     match term:
@@ -140,7 +140,7 @@ def max_length(term: Term) -> float:
     return math.inf
 
 
-@memo
+@tabled
 def negate(term: Term) -> Term:
     """Every other text of characters. The complement is pushed inward, so that a Not never holds an And or an Or."""
     if term is EMPTY:

@@ -6,6 +6,7 @@ those that take the edge. The automaton is run as an NFA: a token may be in seve
 """
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from minigen.automata.spelling import Spelled, spelled
 from minigen.automata.trie import SortedTokens, Span
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import memo, meter
+from minigen.core.memo import meter, tabled
 from minigen.core.terms import EMPTY, Term, options_of
 
 SHORT = 12  # bytes; few tokens are longer
@@ -49,6 +50,7 @@ class Columns:
                 digits = padded[column::SHORT]
                 self._planes.append([_bits_where(digits, [byte >> bit & 1 for byte in range(256)]) for bit in range(8)])
         self.everything = Cut(self, ((0, self._has_byte[0]),))
+        self._at_least = functools.lru_cache(maxsize=96)(self._find_at_least)
         self._matching = functools.lru_cache(maxsize=96)(self._find_matching)
 
     def run(self, start: Term, cut: "Cut", label: Callable[[Term], Key | None]) -> tuple[dict[Key, int], "Cut"]:
@@ -64,6 +66,7 @@ class Columns:
                 break
             following, states = self._advance(states, column), {}
             for state, tokens in following.items():
+                meter.work(500)
                 going_on = tokens & has_more
                 if going_on != tokens and (key := label(state)) is not None:
                     ends[key] = ends.get(key, 0) | (tokens ^ going_on)
@@ -71,14 +74,13 @@ class Columns:
                     states[state] = going_on
                     if state.nullable:
                         exits[column + 1] = exits.get(column + 1, 0) | going_on
-                meter.work(500)
         return ends, Cut(self, tuple(exits.items()))
 
     def _advance(self, states: dict[Term, int], column: int) -> dict[Term, int]:
         following: dict[Term, int] = {}
         for state, tokens in states.items():
+            meter.work(2000)
             for symbols, target in _moves(state):
-                meter.work(500)
                 if moved := tokens & self._matching(symbols)[column]:
                     following[target] = following[target] | moved if target in following else moved
         return following
@@ -87,12 +89,17 @@ class Columns:
         """For each column, the tokens whose byte there is in the set, so at or above an odd number of boundaries."""
         found = [0] * len(self._planes)
         for boundary in symbols:
-            meter.work(30_000)
-            for column, planes in enumerate(self._planes if boundary < 256 else []):
-                at_least = self._has_byte[column]  # compare with the boundary, from the lowest bit up
-                for bit, plane in enumerate(planes):
-                    at_least = at_least & plane if boundary >> bit & 1 else at_least | plane
-                found[column] ^= at_least
+            found = list(map(operator.xor, found, self._at_least(min(boundary, 256))))
+        return found
+
+    def _find_at_least(self, byte: int) -> list[int]:
+        """For each column, compare every token's byte with this one, from the lowest bit up."""
+        meter.work(30_000)
+        found = []
+        for tokens, planes in zip(self._has_byte, self._planes):
+            for bit, plane in enumerate(planes):
+                tokens = tokens & plane if byte >> bit & 1 else tokens | plane
+            found.append(tokens if byte < 256 else 0)
         return found
 
     def flags(self, tokens: int) -> bytes:
@@ -163,7 +170,7 @@ def branches(state: Term) -> list[Term]:
     return found
 
 
-@memo
+@tabled
 def _moves(state: Term) -> tuple[tuple[Charset, Term], ...]:
     targets: dict[Term, list[Charset]] = {}
     for symbols, target in edges(state):

@@ -4,11 +4,11 @@ import itertools
 
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import allowance, memo
+from minigen.core.memo import allowance, tabled
 from minigen.core.terms import EMPTY, Term, derive, first_sets
 
 
-@memo
+@tabled
 def edges(term: Term) -> tuple[tuple[Charset, Term], ...]:
     targets: dict[Term, Charset] = {}
     for piece in partition(first_sets(term)):
@@ -19,7 +19,7 @@ def edges(term: Term) -> tuple[tuple[Charset, Term], ...]:
     return tuple((symbols, target) for target, symbols in targets.items())
 
 
-@memo
+@tabled
 def partition(charsets: frozenset[Charset]) -> tuple[Charset, ...]:
     """Cut the symbols in `charsets` into the fewest pieces that lie wholly inside or outside each set."""
     toggles: dict[int, int] = {}
@@ -36,13 +36,13 @@ def partition(charsets: frozenset[Charset]) -> tuple[Charset, ...]:
     return tuple(map(tuple, pieces.values()))
 
 
-@memo
+@tabled
 def first_bytes(state: Term) -> frozenset[int]:
     """Every byte that may come next, and perhaps some that lead nowhere."""
     return _bytes_in(first_sets(state))
 
 
-@memo
+@tabled
 def _bytes_in(charsets: frozenset[Charset]) -> frozenset[int]:
     spans = [span for symbols in charsets for span in charset.ranges(symbols)]
     members = frozenset(byte for start, stop in spans for byte in range(start, min(stop, 256)))

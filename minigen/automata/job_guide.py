@@ -9,7 +9,7 @@ from minigen.automata.speller import Speller
 from minigen.automata.spelling import Spelled
 from minigen.automata.waiting import Calls, NotReady
 from minigen.automata.walks import Guarded
-from minigen.core.memo import memo
+from minigen.core.memo import tabled
 from minigen.core.terms import EMPTY, EPSILON, Term, Words, derive, fronts
 from minigen.core.vocabulary import Vocabulary
 
@@ -99,7 +99,7 @@ class JobGuide:
         return state.ending.size <= room or self._speller.of_rope(state.ending).count <= room
 
 
-@memo
+@tabled
 def _forced_text(term: Term) -> bytes:
     text = bytearray()
     while len(text) < MAX_FORCED_BYTES and not term.nullable:
@@ -110,7 +110,7 @@ def _forced_text(term: Term) -> bytes:
     return bytes(text)
 
 
-@memo
+@tabled
 def _is_prose(term: Term) -> bool:
     if isinstance(term, Guarded):
         return _is_prose(term.looser())

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from minigen.automata.edges import edges
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import memo
+from minigen.core.memo import tabled
 from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, chars, derive, exactly, first_sets
 
 
@@ -36,7 +36,7 @@ class Lazy(Hinted):
         return first_sets(expansion(self))
 
 
-@memo
+@tabled
 def expansion(term: Lazy) -> Term:
     return term.expand()
 

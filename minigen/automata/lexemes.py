@@ -5,21 +5,24 @@ None of this depends on what follows the lexeme, so each is walked once, for all
 microseconds, and a wide one milliseconds.
 """
 
+import collections
 import functools
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from minigen.automata.boolean import without_length
 from minigen.automata.columns import Columns, Cut
 from minigen.automata.edges import first_bytes
 from minigen.automata.endings import Endings
+from minigen.automata.limits import Recent
 from minigen.automata.spelling import QUOTE, Spelled, Style, spelled, usual_bytes
 from minigen.automata.trie import SortedTokens, Trie
 from minigen.core.memo import allowance, memo, meter
 from minigen.core.terms import ANYTHING, Repeat, Term, Words, sequence
 
+WIDE_CACHE_BYTES = 48 << 20
 WIDE_TOKENS = 4000  # a trie of fewer tokens is always walked node by node
 WIDE_NODES = 1500  # in a larger one, a walk that passes this many nodes starts again by columns
 WIDE_BYTES = 20  # and a state with this many edges out goes by columns at once
@@ -44,7 +47,7 @@ class Block:
     def __init__(self, ids: Iterable[int] = (), groups: dict[Need, int] | None = None) -> None:
         self.ids, self.groups = tuple(ids), groups or {}
         self.bits = functools.reduce(operator.or_, self.groups.values(), 0)
-        allowance.spend(200 + 8 * len(self.ids) + sum(map(_bytes_of, [self.bits, *self.groups.values()])))
+        allowance.spend(200 + 8 * len(self.ids))
 
 
 class Walk(NamedTuple):
@@ -65,6 +68,7 @@ class Lexemes:
         self.root = Trie(self._sorted, [(0, len(self._sorted.ids), 0)])
         self.columns = Columns(texts, self._sorted)
         self._character_counts = _count_characters(texts)
+        self._wide: Recent[Walk] = Recent(WIDE_CACHE_BYTES)
         self._at_most = functools.cache(self._find_at_most)
 
     def walk(self, lexeme: Term, trie: Trie) -> Walk:
@@ -83,7 +87,7 @@ class Lexemes:
 
     @memo
     def _is_large(self, trie: Trie) -> bool:
-        return trie.size() > WIDE_TOKENS
+        return not isinstance(trie.spans, Cut) and trie.size() > WIDE_TOKENS
 
     def _walk_words(self, words: list[bytes], trie: Trie) -> Walk:
         """Most lexemes are keys and punctuation, which are paths in the trie and need no derivatives."""
@@ -128,37 +132,31 @@ class Lexemes:
 
     @memo
     def _merged(self, tries: frozenset[Trie]) -> Trie:
-        """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
         allowance.spend(300 * len(tries))
         return Trie(self._sorted, [span for trie in tries for span in trie.spans])
 
     def _walk_columns(self, lexeme: Term, trie: Trie) -> Walk:
-        groups, exits = self._run(lexeme, trie)
-        return Walk(frozenset([self._block(tuple(groups.items()))]), self._tries(exits))
+        """These cost the most, so they outlast the allowance."""
+        if walk := self._wide.get((lexeme, trie)):
+            return walk
+        return self._keep((lexeme, trie), *self.columns.run(lexeme, self._cut(trie), self._need))
 
-    @memo
-    def _run(self, lexeme: Term, trie: Trie) -> tuple[dict[Need, int], Cut]:
-        groups, exits = self.columns.run(lexeme, self._cut(trie), self._need)
-        allowance.spend(sum(map(_bytes_of, [*groups.values(), *dict(exits.by_column).values()])))
-        return groups, exits
+    def _keep(self, key: Hashable, groups: dict[Need, int], exits: Cut) -> Walk:
+        """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
+        size = sum(bits.bit_length() // 7 for bits in [*groups.values(), *dict(exits.by_column).values()])
+        tries = self._wide.get(exits)
+        if not tries:
+            count = exits.size()
+            trie = WideTrie(self._sorted, exits) if count > WIDE_TOKENS else Trie(self._sorted, exits)
+            tries = self._wide.put(exits, Walk(exits=(trie,) if count else ()), size + 500 * min(count, WIDE_TOKENS))
+        allowance.spend(size // 4)
+        return self._wide.put(key, tries._replace(blocks=frozenset([Block(groups=groups)])), 2 * size)
 
     @memo
     def _cut(self, trie: Trie) -> Cut:
         if isinstance(trie.spans, Cut):
             return trie.spans
         return self.columns.everything if trie is self.root else self.columns.cut_of(trie.spans)
-
-    @memo
-    def _block(self, groups: tuple[tuple[Need, int], ...]) -> Block:
-        return Block(groups=dict(groups))
-
-    @memo
-    def _tries(self, exits: Cut) -> tuple[Trie, ...]:
-        size = exits.size()
-        if size > WIDE_TOKENS:
-            return (WideTrie(self._sorted, exits),)
-        allowance.spend(300 * size)
-        return (Trie(self._sorted, list(exits)),) if size else ()
 
     @memo
     def _need(self, state: Term) -> Need | None:
@@ -171,24 +169,23 @@ class Lexemes:
 
     def _walk_limited(self, string: Term, limit: Repeat) -> Walk:
         """A string of limited length has new states all the way. So walk it without the limit, and then count."""
-        groups, _ = self._run(string, self.root)
-        most_needed = max((need.characters for need in groups), default=0)
-        high = int(min(limit.high, self.longest + most_needed))
-        return self._within(string, min(limit.low, self.longest + 1), high)
-
-    @memo
-    def _within(self, string: Term, low: int, high: int) -> Walk:
-        groups, exits = self._run(string, self.root)
+        [block], tries, _ = self._walk_columns(string, self.root)
+        low = min(limit.low, self.longest + 1)
+        high = int(min(limit.high, self.longest + max((need.characters for need in block.groups), default=0)))
+        if walk := self._wide.get((string, low, high)):
+            return walk
         long_enough = ~self._at_most(low - 1)
-        kept: dict[Need, int] = {}
-        for need, tokens in groups.items():
+        kept: dict[Need, int] = collections.defaultdict(int)
+        for need, tokens in block.groups.items():
             tokens &= self._at_most(min(high - need.characters, self.longest))
-            kept[need] = kept.get(need, 0) | (tokens & long_enough)
+            kept[need] |= tokens & long_enough
             for count in range(low) if need.size else ():  # such a token leaves the string open, and too short
-                longer = Need(low - count, need.size + low - count)
-                kept[longer] = kept.get(longer, 0) | (tokens & self._at_most(count) & ~self._at_most(count - 1))
-        block = self._block(tuple((need, tokens) for need, tokens in kept.items() if tokens))
-        return Walk(frozenset([block]), self._tries(exits.only(self._at_most(min(high, self.longest)) & long_enough)))
+                kept[Need(low - count, need.size + low - count)] |= (
+                    tokens & self._at_most(count) & ~self._at_most(count - 1)
+                )
+        exits = self._cut(tries[0]) if tries else Cut(self.columns, ())
+        exits = exits.only(self._at_most(min(high, self.longest)) & long_enough)
+        return self._keep((string, low, high), {need: tokens for need, tokens in kept.items() if tokens}, exits)
 
     def _find_at_most(self, count: int) -> int:
         """The tokens that begin at most this many characters of a JSON string."""
@@ -219,7 +216,3 @@ def _count_characters(texts: Sequence[bytes]) -> bytes:
         if b'"' in text or b"\\" in text:
             counts[token] = JSON_CHARACTER.findall(text).count(b"")  # the one group takes the quote and all after it
     return bytes(min(count, 255) for count in counts)
-
-
-def _bytes_of(bits: int) -> int:
-    return bits.bit_length() // 7

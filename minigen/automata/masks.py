@@ -70,7 +70,6 @@ class Masker:
         self.walker = Walker(self.texts, self.endings)
         self.root, self.columns = self.walker.lexemes.root, self.walker.lexemes.columns
         self._masks: Recent[bytes] = Recent(MASK_CACHE_BYTES)
-        allowance.watch(self._masks)
 
     def start(self, term: Term) -> State:
         ending = self.endings.of(term) if self.endings is ANY_BYTES else self._search_again(term)
@@ -162,8 +161,10 @@ def follow_quickly(term: Term, text: bytes) -> Term:
     for byte in text:
         if term.nullable:
             term, tail = cat(term, tail), EPSILON
-        if tail is EPSILON and isinstance(term, Cat) and not term.head.nullable and not isinstance(term.head, Or):
-            tail, term = term.tail, term.head
+        if tail is EPSILON and isinstance(term, Cat):
+            head = term.head
+            if not head.nullable and not (isinstance(head, Or) and head.is_nested):
+                tail, term = term.tail, head
         term = derive(term, byte)
     return cat(term, tail)
 

@@ -15,7 +15,7 @@ from minigen.automata.gbnf import Definition, Name, parse_gbnf, rule_error
 from minigen.automata.lazy import Lazy
 from minigen.automata.spelling import Style, spelled
 from minigen.core import utf8
-from minigen.core.memo import memo, meter
+from minigen.core.memo import meter, tabled
 from minigen.core.terms import Cat, Chars, Or, Repeat, Term, Words, any_of, cat, repeat, sequence
 from minigen.errors import ConstraintError
 
@@ -172,11 +172,11 @@ def _rebuilt(term: Term, parts: list[Term]) -> Term:
     return cat(*parts) if isinstance(term, Cat) else any_of(*parts)
 
 
-@memo
+@tabled
 def _has_names(term: Term) -> bool:
     return isinstance(term, Name) or any(map(_has_names, _parts(term)))
 
 
-@memo
+@tabled
 def _depth(term: Term) -> int:
     return 1 + max(map(_depth, _parts(term)), default=0)

@@ -5,13 +5,13 @@ malformed text. `Spelled` keeps the term over characters, and spells only the ch
 """
 
 import enum
+import functools
 import json
 
 from minigen.automata.edges import edges
 from minigen.automata.lazy import Lazy
 from minigen.core import charset, utf8
 from minigen.core.charset import Charset
-from minigen.core.memo import memo
 from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, chars, derive, exactly
 
 QUOTE = exactly(b'"')
@@ -63,7 +63,7 @@ def usual_bytes(text: str, style: Style) -> bytes:
     return (text if style is Style.UTF8 else json.encoder.encode_basestring(text)[1:-1]).encode()
 
 
-@memo
+@functools.lru_cache(maxsize=512)  # a large set is slow to spell, so this outlasts the allowance
 def spell(symbols: Charset, style: Style) -> Term:
     """The bytes of one character from a set."""
     if style is Style.UTF8:

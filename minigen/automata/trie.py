@@ -14,8 +14,8 @@ Span = tuple[int, int, int]  # (start, stop, depth): tokens in sorted order that
 
 class SortedTokens:
     def __init__(self, tokens: Sequence[bytes]) -> None:
-        self.ids = sorted((token for token, text in enumerate(tokens) if text), key=tokens.__getitem__)
-        self.texts = [tokens[token] for token in self.ids]
+        self.ids = tuple(sorted((token for token, text in enumerate(tokens) if text), key=tokens.__getitem__))
+        self.texts = tuple(tokens[token] for token in self.ids)
 
 
 class Trie:

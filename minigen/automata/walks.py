@@ -10,11 +10,11 @@ from minigen.automata.columns import branches
 from minigen.automata.edges import first_bytes
 from minigen.automata.endings import Endings, Searched
 from minigen.automata.lazy import Lazy, expansion
-from minigen.automata.lexemes import NO_WALK, Block, Lexemes, Walk, WideTrie
+from minigen.automata.lexemes import NO_WALK, Block, Lexemes, Walk
 from minigen.automata.spelling import Spelled
 from minigen.automata.trie import Trie
-from minigen.core.memo import allowance, memo
-from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, fronts, sequence
+from minigen.core.memo import allowance, memo, meter, tabled
+from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, sequence
 
 
 class Guarded(Searched):
@@ -47,22 +47,21 @@ class Walker:
         return self.lexemes.walk(term, trie)
 
     def _walk_stacks(self, start: Term, trie: Trie) -> Walk:
-        blocks: set[Block] = set()
-        certain: list[Block] = []  # reached by a way that has no suspects
-        exits: set[Trie] = set()
-        suspects: set[int] = set()
+        """With a list of what is left to do, since a recursion could go one deeper for each byte of a token."""
+        blocks, exits, suspects = set[Block](), set[Trie](), set[int]()
+        certain: list[Block] = []  # those reached by a way that has no suspects
         waiting = [(start, trie, False)]
         seen = set(waiting)
         for term, trie, was_suspect in waiting:
-            for head, tail in _fronts(term):
-                if not isinstance(trie, WideTrie) and first_bytes(head).isdisjoint(trie.children):
+            for head, tail, starts in _splits(term):
+                if type(trie) is Trie and starts.isdisjoint(trie.children):
                     continue
                 walk = self.walk(head, trie)
                 if walk is NO_WALK or not self.endings.of(tail):
                     continue
-                is_suspect = was_suspect or bool(walk.suspects)
                 blocks |= walk.blocks
                 suspects |= walk.suspects
+                is_suspect = was_suspect or bool(walk.suspects)
                 if not is_suspect:
                     certain += walk.blocks
                 if tail.nullable:
@@ -71,32 +70,40 @@ class Walker:
                     if (item := (tail, following, is_suspect)) not in seen:
                         seen.add(item)
                         waiting.append(item)
+        meter.work(200 * len(waiting))
         if not blocks and not exits:
             return NO_WALK
         if suspects:
             suspects.difference_update(*[block.ids for block in certain])
-        allowance.spend(200 + 40 * (len(blocks) + len(suspects)))
+        allowance.spend(300 + 40 * (len(blocks) + len(suspects)))
         return Walk(frozenset(blocks), tuple(exits), frozenset(suspects))
 
 
-@memo
-def _fronts(term: Term) -> list[tuple[Term, Term]]:
-    """Like `fronts`, but a last part is opened here. Or each byte of a token might take one more recursion."""
+@tabled
+def _splits(term: Term) -> list[tuple[Term, Term, frozenset[int]]]:
+    """Like `fronts`, with the bytes that each may start with. It makes no new terms, and opens a last part."""
     found = []
-    for head, tail in fronts(term):
-        if tail is not EPSILON or not _may_recurse(head):
-            found.append((head, tail))
-        elif isinstance(head, Repeat):
-            found.append((head.body, head.one_fewer()))
-        elif isinstance(head, Lazy):
-            found += _fronts(expansion(head))
+    waiting, seen = [term], {EPSILON}
+    while waiting:
+        if (term := waiting.pop()) in seen:
+            continue
+        seen.add(term)
+        if isinstance(term, Or):
+            waiting += term.parts
+        elif isinstance(term, Cat):
+            found.append((term.head, term.tail))
+            waiting += [term.tail] if term.head.nullable else []
+        elif isinstance(term, Repeat) and _may_recurse(term):
+            found.append((term.body, term.one_fewer()))
+        elif isinstance(term, Lazy) and _may_recurse(term):
+            waiting.append(expansion(term))
         else:
-            found.append((head, tail))
-    allowance.spend(70 * len(found))
-    return found
+            found.append((term, EPSILON))
+    allowance.spend(100 * len(seen))
+    return [(head, tail, first_bytes(head)) for head, tail in found]
 
 
-@memo
+@tabled
 def _may_recurse(term: Term) -> bool:
     """Whether a term may hold a stack of its own, and so is no lexeme."""
     match term:

@@ -6,20 +6,40 @@ from typing import Any
 
 from minigen.core.memo import allowance
 
-OBJECT_BYTES = 500
+OBJECT_BYTES = 400
 
 
 class Registry:
     """Every live instance, by hash. A key that held the fields would keep a recursive expression alive forever."""
 
     def __init__(self) -> None:
-        self.by_hash: dict[int, tuple[weakref.ref[Any], ...]] = {}
+        self.slots: dict[int, weakref.ref[Any]] = {}
         self.lock = threading.Lock()
         allowance.watch(self)
 
+    def find(self, cls: type, fields: tuple[Any, ...]) -> Any:
+        slots, slot = self.slots, hash((cls, fields))
+        while reference := slots.get(slot):
+            known = reference()
+            if type(known) is cls and known.fields == fields:
+                return known
+            slot += 1  # equal hashes, as -1 and -2 have, take the slots that follow
+        return None
+
+    def add(self, instance: Any, slots: dict[int, weakref.ref[Any]]) -> Any:
+        slot = hash((type(instance), instance.fields))
+        while slot in slots and slots[slot]() is not None:
+            slot += 1
+        slots[slot] = weakref.ref(instance)
+        return instance
+
     def cache_clear(self) -> None:
         with self.lock:
-            self.by_hash = {key: alike for key, alike in self.by_hash.items() if any(ref() for ref in alike)}
+            slots: dict[int, weakref.ref[Any]] = {}
+            for reference in self.slots.values():
+                if (instance := reference()) is not None:
+                    self.add(instance, slots)
+            self.slots = slots
 
 
 _registry = Registry()
@@ -29,17 +49,10 @@ class Interned(type):
     """A metaclass: calling the class twice with equal arguments gives the same object."""
 
     def __call__(cls, *fields: Any) -> Any:
-        key = hash((cls, fields))
-        while True:
-            alike = _registry.by_hash.get(key, ())
-            for reference in alike:
-                known = reference()
-                if type(known) is cls and known.fields == fields:
-                    return known
-            allowance.spend(OBJECT_BYTES + 8 * len(fields))
-            made = type.__call__(cls, *fields)
-            made.fields = fields
-            with _registry.lock:
-                if _registry.by_hash.get(key, ()) is alike:  # or another thread got in between, so look again
-                    _registry.by_hash[key] = (*[ref for ref in alike if ref()], weakref.ref(made))
-                    return made
+        if known := _registry.find(cls, fields):
+            return known
+        allowance.spend(OBJECT_BYTES + 8 * len(fields))
+        made = type.__call__(cls, *fields)
+        made.fields = fields
+        with _registry.lock:  # another thread may have made one meanwhile
+            return _registry.find(cls, fields) or _registry.add(made, _registry.slots)

@@ -10,9 +10,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-LIMIT_BYTES = 64 << 20
-ENTRY_BYTES = 150
+LIMIT_BYTES = 32 << 20
+ENTRY_BYTES = 120
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -29,19 +31,19 @@ class Meter(threading.local):
 class Allowance:
     def __init__(self) -> None:
         self._spent = 0
-        self._tables: dict[int, weakref.ref[Any]] = {}
+        self._tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def watch(self, table: Any) -> None:
         """Call `table.cache_clear()` whenever the allowance runs out."""
-        self._tables[id(table)] = weakref.ref(table)
+        self._tables[id(table)] = table
 
     def spend(self, size: int) -> None:
         meter.work(size)
         self._spent += size
         if self._spent > LIMIT_BYTES:
             self._spent = 0
-            for reference in reversed(list(self._tables.values())):
-                if table := reference():
+            for reference in reversed(self._tables.valuerefs()):
+                if (table := reference()) is not None:
                     table.cache_clear()
 
 
@@ -59,3 +61,23 @@ def memo(function: Function) -> Function:
 
     allowance.watch(remembered)
     return cast(Function, remembered)
+
+
+class Table(dict[Key, Value]):
+    """A dictionary that computes what it lacks, within the allowance."""
+
+    def __init__(self, compute: Callable[[Key], Value]) -> None:
+        self.compute = compute
+        allowance.watch(self)
+
+    def __missing__(self, key: Key) -> Value:
+        allowance.spend(ENTRY_BYTES)
+        value = self[key] = self.compute(key)
+        return value
+
+    cache_clear = dict.clear
+
+
+def tabled(function: Callable[[Key], Value]) -> Callable[[Key], Value]:
+    """A `memo` for one argument. It makes no tuple for each entry, and millions of those slow the cycle collector."""
+    return Table(function).__getitem__

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.interned import Interned
-from minigen.core.memo import allowance, memo
+from minigen.core.memo import Table, allowance, tabled
 
 
 class Term(metaclass=Interned):
@@ -102,7 +102,8 @@ class Compound(Term):
     """A sequence or a choice. The next symbol belongs to one of its `fronts`, and the rest of the term waits."""
 
     def step(self, symbol: int) -> Term:
-        return any_of(*[cat(derive(head, symbol), tail) for head, tail in fronts(self)])
+        moved = [(derive(head, symbol), tail) for head, tail in fronts(self)]
+        return any_of(*[cat(rest, tail) for rest, tail in moved if rest is not EMPTY])
 
     def first_sets(self) -> Iterable[Charset]:
         return [symbols for head, _ in fronts(self) for symbols in first_sets(head)]
@@ -127,6 +128,8 @@ class Or(Compound):
         self.parts = parts
         self.nullable = any(part.nullable for part in parts)
         self.min_length = min([part.min_length for part in parts])
+        heads = [part.head for part in parts if isinstance(part, Cat)]
+        self.is_nested = any(isinstance(head, Or) or head.nullable for head in heads)  # an option starts with a choice
 
     def __str__(self) -> str:
         return f"({'|'.join(map(str, self.parts))})"
@@ -167,12 +170,14 @@ def cat(*terms: Term) -> Term:
         if result is EPSILON:
             result = term
         elif term is not EPSILON:
-            for part in reversed(sequence(term)):
+            for part in reversed(sequence(term)) if isinstance(term, Cat) else [term]:
                 result = Cat(part, result)
     return result
 
 
 def any_of(*terms: Term) -> Term:
+    if len(terms) < 2:
+        return terms[0] if terms else EMPTY
     # A dict keeps each option once. A set would too, but its order would vary from run to run.
     options = {option: None for term in terms if term is not EMPTY for option in options_of(term)}
     if len(lists := [option.options for option in options if isinstance(option, Words)]) > 1:
@@ -196,7 +201,7 @@ def sequence(term: Term) -> list[Term]:
     return [*parts, term]
 
 
-@memo
+@tabled
 def fronts(term: Term) -> list[tuple[Term, Term]]:
     """Each part that the next symbol may belong to, with what follows it. In a?b|c these are a?, b and c.
 
@@ -211,19 +216,22 @@ def fronts(term: Term) -> list[tuple[Term, Term]]:
             continue
         seen.add(term)
         head, tail = (term.head, term.tail) if isinstance(term, Cat) else (term, EPSILON)
-        if isinstance(head, Or):
+        if isinstance(head, Or) and (tail is EPSILON or head.is_nested):  # so choices do not nest ever deeper
             waiting += [cat(option, tail) for option in reversed(head.parts)]
         else:
             tails.setdefault(head, []).append(tail)
             if head.nullable:
                 waiting.append(tail)
     allowance.spend(100 * len(seen))
-    return [(head, any_of(*following)) for head, following in tails.items()]
+    return [(head, any_of(*after)) for head, after in tails.items()]
 
 
-@memo
+_transitions: Table[int, Table[Term, Term]]
+_transitions = Table(lambda symbol: Table(lambda term: term.step(symbol)))  # the DFA, as far as it has been walked
+
+
 def derive(term: Term, symbol: int) -> Term:
-    return term.step(symbol)
+    return _transitions[symbol][term]
 
 
 def follow(term: Term, symbols: Iterable[int]) -> Term:
@@ -233,6 +241,6 @@ def follow(term: Term, symbols: Iterable[int]) -> Term:
     return term
 
 
-@memo
+@tabled
 def first_sets(term: Term) -> frozenset[Charset]:
     return frozenset(term.first_sets())

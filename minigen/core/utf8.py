@@ -5,6 +5,7 @@ code point as one to four digits, each in a byte whose high bits say which digit
 becomes a small term over bytes, much as the numbers from 0 to 25 are [01][0-9]|2[0-5].
 """
 
+import bisect
 from collections.abc import Sequence
 
 from minigen.core import charset
@@ -48,8 +49,10 @@ def one_character(symbols: Charset) -> Term:
 
 def window(numbers: Charset, start: int, stop: int, shift: int = 0) -> Charset:
     """The numbers from `start` up to `stop`, each less `shift`."""
-    clipped = [(max(low, start), min(high, stop)) for low, high in charset.ranges(numbers)]
-    return tuple(boundary - shift for low, high in clipped if low < high for boundary in (low, high))
+    first, last = bisect.bisect_right(numbers, start), bisect.bisect_left(numbers, stop)
+    opening = [start] if first % 2 else []  # the window cuts into a range
+    closing = [stop] if last % 2 else []
+    return tuple(boundary - shift for boundary in [*opening, *numbers[first:last], *closing])
 
 
 def in_digits(numbers: Charset, digits: Sequence[Digit]) -> Term:

@@ -13,7 +13,7 @@ from minigen.automata.boolean import all_of
 from minigen.automata.lazy import Hinted
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import allowance, memo, meter
+from minigen.core.memo import allowance, memo, meter, tabled
 from minigen.core.terms import ANYTHING, EMPTY, Term, cat, chars, derive, exactly, follow, literals
 
 MAX_REMAINDERS = 100  # a factor with more is large
@@ -125,7 +125,7 @@ def _stride(factor: Decimal, places: int) -> int:
     return (Fraction(factor) * 10**places).numerator
 
 
-@memo
+@tabled
 def _lowest_of_each_shape(term: Term) -> list[bytes]:
     """The shortest shapes come first. The syntax bounds a number's length, so this ends."""
     lowest: dict[bytes, bytes] = {}

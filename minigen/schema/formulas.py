@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from minigen.core.interned import Interned
-from minigen.core.memo import allowance, memo, meter
+from minigen.core.memo import allowance, meter, tabled
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ def _has_opposites(parts: dict[Formula, None]) -> bool:
     return any(part.fact in parts for part in parts if isinstance(part, Not))
 
 
-@memo
+@tabled
 def not_(formula: Formula) -> Formula:
     if isinstance(formula, All):
         return or_(*map(not_, formula.parts))
@@ -109,7 +109,7 @@ def signed(formula: Formula, holds: bool) -> Formula:
     return formula if holds else not_(formula)
 
 
-@memo
+@tabled
 def facts(formula: Formula) -> tuple[tuple[Fact, bool], ...]:
     """Each fact in a formula, in order, with whether it is to hold."""
     if isinstance(formula, All | Some):

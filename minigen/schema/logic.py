@@ -10,7 +10,7 @@ they say of it for good, so independent rules cost their sum.
 
 from typing import NamedTuple
 
-from minigen.core.memo import memo
+from minigen.core.memo import memo, tabled
 from minigen.schema.formulas import (
     FALSE,
     TRUE,
@@ -104,7 +104,7 @@ def view(schema: Formula, kind: str) -> Formula:
     return rewrite(schema, lambda fact, holds: signed(view(fact, kind), holds) if isinstance(fact, Subschema) else None)
 
 
-@memo
+@tabled
 def is_void(schema: Formula) -> bool:
     """Whether it is plain, without a search, that no value fits."""
     return all(_is_contradiction(view(schema, kind)) for kind in TYPES)
@@ -127,7 +127,7 @@ class Case(NamedTuple):
     rest: Formula
 
 
-@memo
+@tabled
 def keys_in(formula: Formula) -> frozenset[Key]:
     """The keys that a formula speaks of. None among them means that it may speak of any."""
     return frozenset(fact.key if isinstance(fact, Member) else None for fact, _ in facts(formula))

@@ -4,7 +4,7 @@ import functools
 
 from minigen.automata.boolean import all_of, length, negate, only_listed
 from minigen.automata.pattern import Lean, parse_ecma, parse_python
-from minigen.core.memo import memo
+from minigen.core.memo import tabled
 from minigen.core.terms import EMPTY, Term, any_of, literals
 from minigen.schema.formats import FORMATS
 from minigen.schema.formulas import Constants, Fact, Formula, fold
@@ -34,7 +34,7 @@ class Numeral(Fact):
         self.schema = schema
 
 
-@memo
+@tabled
 def string_term(formula: Formula) -> Term:
     """The strings that satisfy a formula under every validator's reading."""
     return only_listed(fold(formula, _narrow, all_of, any_of))

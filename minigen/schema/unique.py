@@ -5,8 +5,10 @@ follows `taken`, the spellings of the earlier values, and it dies if it ends on 
 any value, less the few tokens that run along a taken one.
 """
 
+import functools
 import heapq
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -83,6 +85,7 @@ class Sequel(Protocol):
     """What comes after a distinct value, up to the end of its array or object."""
 
     is_key: bool
+    is_boundless: bool  # any key will do, so no later one can depend on this one being free
     taken: Term  # the spellings of the values before this one
 
     def given(self, taken: Term) -> Term:
@@ -182,6 +185,8 @@ class Distinct(Guarded):
 
     def suspects(self, walker: Walker, trie: Trie) -> frozenset[int]:
         """The tokens that spell a value that is taken, or one that is needed later."""
+        if self.sequel.is_boundless:
+            return _tokens_along(self.value, self.taken, trie) | _tokens_with_two_keys(walker)
         needed = _values_needed(self.value, self._rest(), self.sequel.is_key, walker, trie)
         return _tokens_along(self.value, either(self.taken, self._among(needed)), trie)
 
@@ -234,6 +239,8 @@ def _spellings(text: bytes, is_key: bool) -> Term:
 @memo
 def _values_in(rest: bytes, are_keys: bool) -> Term:
     """The spellings of the distinct values in a text that starts just after one."""
+    if b"," not in rest:
+        return EMPTY
     allowance.spend(len(rest))
     if are_keys:
         pairs, _ = json.JSONDecoder(object_pairs_hook=list).raw_decode('{""' + rest.decode())
@@ -357,6 +364,14 @@ def _values_needed(value: Term, rest: Term, are_keys: bool, walker: Walker, trie
             if b"," in longer and (ending := walker.endings.of(target)):
                 texts.add(longer + ending.text())
     return any_of(*[_values_in(text, are_keys) for text in sorted(texts)])
+
+
+@functools.lru_cache(maxsize=2)
+def _tokens_with_two_keys(walker: Walker) -> frozenset[int]:
+    texts = walker.lexemes.texts
+    return frozenset(
+        token for token, text in enumerate(texts) if b"," in text and re.search(rb'(?s)".*:.*,.*".*"', text)
+    )
 
 
 @memo

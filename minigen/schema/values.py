@@ -13,7 +13,7 @@ from minigen.automata.lazy import Lazy
 from minigen.automata.pattern import parse_python
 from minigen.automata.spelling import QUOTE, Style, spelled
 from minigen.core.interned import Interned
-from minigen.core.memo import memo
+from minigen.core.memo import memo, tabled
 from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, exactly, follow, literals, repeat
 from minigen.schema import intent, unique
 from minigen.schema.formulas import FALSE, TRUE, Formula, conjuncts, facts, fold, without_doubts
@@ -193,7 +193,7 @@ class UniqueItems(Items):
 class AfterItem(metaclass=Interned):
     """The sequel of a unique item."""
 
-    is_key = False
+    is_key = is_boundless = False
 
     def __init__(self, items: Items, rules: Formula) -> None:
         self.items, self.rules, self.taken = items, rules, items.taken
@@ -250,6 +250,7 @@ class AfterKey(Lazy):
         self.layout, self.position, self.fits = layout, position, fits
         self.rules, self.taken, self.options = rules, taken, options
         self.max_dead_ends = MAX_DEAD_ENDS
+        self.is_boundless = layout.free_keys is TRUE and not layout.key_tests
 
     def cases(self) -> list[Case]:
         if self.fits is None:
@@ -292,11 +293,11 @@ class AfterKey(Lazy):
         return unique.Run(demanded(self.rules), cat(value, COMMA, QUOTE), cat(value, CLOSE_OBJECT))
 
 
-@memo
+@tabled
 def _key(key: Key) -> Term:
     return exactly(unique.key_bytes(str(key)))
 
 
-@memo
+@tabled
 def _named_keys(layout: Layout) -> Term:
     return exactly(*[unique.key_bytes(str(key)) for key in layout.keys])
