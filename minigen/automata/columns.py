@@ -6,6 +6,7 @@ those that take the edge. The automaton is run as an NFA: a token may be in seve
 """
 
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -102,13 +103,15 @@ class Columns:
             found.append(tokens if byte < 256 else 0)
         return found
 
-    def flags(self, tokens: int) -> bytes:
+    def flags(self, tokens: int) -> bytearray:
         """One byte for each token id: 1 if the token is in the set."""
+        if not tokens:
+            return bytearray(self._size - len(self._long))
         by_bit = f"{tokens:0{self._size}b}".encode().translate(TO_FLAGS)[::-1]
         flags = bytearray(by_bit[len(self._long) :])
-        for token, flag in zip(self._long, by_bit):
-            flags[token] = flag
-        return bytes(flags)
+        for token in itertools.compress(self._long, by_bit):
+            flags[token] = 1
+        return flags
 
     def bits(self, flags: bytes | bytearray) -> int:
         """The inverse of `flags`."""

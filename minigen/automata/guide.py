@@ -1,5 +1,6 @@
 """A constraint bound to a vocabulary. A guide has no position: its states are values that the caller keeps."""
 
+import copy
 from typing import Self
 
 import mlx.core as mx
@@ -16,14 +17,18 @@ class Guide:
     def __init__(self, term: Term, vocabulary: Vocabulary) -> None:
         self._masker = masker_for(vocabulary)
         self.start = self._masker.start(term)
+        self._last = b"", mx.array([])  # the same mask often comes many times in a row
 
     def __deepcopy__(self, _: object) -> Self:
         return self  # a guide never changes, and its tables are large
 
     def mask(self, state: State) -> mx.array:
         """One boolean for each token: whether it leaves a way to finish. End ids need a complete text."""
-        # From a buffer this is one copy; from a list it would take hundreds of times as long.
-        return mx.array(memoryview(self._masker.mask(state)).cast("?"))  # type: ignore[arg-type]
+        flags, (last_flags, array) = self._masker.mask(state), self._last
+        if flags is not last_flags:
+            array = mx.array(memoryview(flags).cast("?"))  # type: ignore[arg-type]
+            self._last = flags, array
+        return copy.copy(array)  # shares the data, but a write to it cannot reach the next caller
 
     def advance(self, state: State, token: int) -> State:
         """The state after `token`, which the mask must allow. After an end id, only end ids are allowed."""

@@ -22,7 +22,9 @@ from minigen.automata.trie import SortedTokens, Trie
 from minigen.core.memo import allowance, memo, meter
 from minigen.core.terms import ANYTHING, Repeat, Term, Words, sequence
 
-WIDE_CACHE_BYTES = 48 << 20
+COSTLY_CACHE_BYTES = 48 << 20
+LARGE_BLOCK = 300
+COSTLY_NODES = 20
 WIDE_TOKENS = 4000  # a trie of fewer tokens is always walked node by node
 WIDE_NODES = 1500  # in a larger one, a walk that passes this many nodes starts again by columns
 WIDE_BYTES = 20  # and a state with this many edges out goes by columns at once
@@ -42,11 +44,12 @@ class Need(NamedTuple):
 class Block:
     """The tokens that end inside a lexeme: a few as `ids`, or many as `bits`, in `groups` by what they leave to do."""
 
-    __slots__ = ("ids", "groups", "bits")
+    __slots__ = ("ids", "groups", "bits", "is_large")
 
     def __init__(self, ids: Iterable[int] = (), groups: dict[Need, int] | None = None) -> None:
         self.ids, self.groups = tuple(ids), groups or {}
         self.bits = functools.reduce(operator.or_, self.groups.values(), 0)
+        self.is_large = bool(self.bits) or len(self.ids) > LARGE_BLOCK
         allowance.spend(200 + 8 * len(self.ids))
 
 
@@ -68,7 +71,8 @@ class Lexemes:
         self.root = Trie(self._sorted, [(0, len(self._sorted.ids), 0)])
         self.columns = Columns(texts, self._sorted)
         self._character_counts = _count_characters(texts)
-        self._wide: Recent[Walk] = Recent(WIDE_CACHE_BYTES)
+        self._costly: Recent[Walk] = Recent(COSTLY_CACHE_BYTES)  # the walks that are worth keeping longer
+        allowance.watch(self._costly)
         self._at_most = functools.cache(self._find_at_most)
 
     def walk(self, lexeme: Term, trie: Trie) -> Walk:
@@ -78,6 +82,8 @@ class Lexemes:
                 return self._walk_limited(spelled(text, lexeme.style), limit)
         if isinstance(trie, WideTrie):
             return self._walk_columns(lexeme, trie)
+        if walk := self._costly.get((lexeme, trie)):
+            return walk
         if words := words_in(lexeme):
             return self._walk_words(words, trie)
         may_be_wide = self._is_large(trie)
@@ -122,35 +128,32 @@ class Lexemes:
                     if target.nullable:
                         exits.append(child)
         meter.work(200 * len(nodes))
-        return self._walk_of([token for state, ids in ends.items() if self.endings.of(state) for token in ids], exits)
+        walk = self._walk_of([token for state, ids in ends.items() if self.endings.of(state) for token in ids], exits)
+        return self._costly.put((lexeme, trie), walk, 2000 + 100 * len(nodes)) if len(nodes) > COSTLY_NODES else walk
 
     def _walk_of(self, ids: Sequence[int] | set[int], exits: list[Trie]) -> Walk:
         exits = [node for node in exits if node.children]
         if len(exits) > 1:
-            exits = [self._merged(frozenset(exits))]
+            key = frozenset(exits)
+            merged = Walk(exits=(Trie(self._sorted, [span for node in exits for span in node.spans]),))
+            exits = list((self._costly.get(key) or self._costly.put(key, merged, 1000 * len(key))).exits)
         return Walk(frozenset([Block(ids)] if ids else ()), tuple(exits)) if ids or exits else NO_WALK
 
-    @memo
-    def _merged(self, tries: frozenset[Trie]) -> Trie:
-        allowance.spend(300 * len(tries))
-        return Trie(self._sorted, [span for trie in tries for span in trie.spans])
-
     def _walk_columns(self, lexeme: Term, trie: Trie) -> Walk:
-        """These cost the most, so they outlast the allowance."""
-        if walk := self._wide.get((lexeme, trie)):
+        if walk := self._costly.get((lexeme, trie)):
             return walk
         return self._keep((lexeme, trie), *self.columns.run(lexeme, self._cut(trie), self._need))
 
     def _keep(self, key: Hashable, groups: dict[Need, int], exits: Cut) -> Walk:
         """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
         size = sum(bits.bit_length() // 7 for bits in [*groups.values(), *dict(exits.by_column).values()])
-        tries = self._wide.get(exits)
+        tries = self._costly.get(exits)
         if not tries:
             count = exits.size()
             trie = WideTrie(self._sorted, exits) if count > WIDE_TOKENS else Trie(self._sorted, exits)
-            tries = self._wide.put(exits, Walk(exits=(trie,) if count else ()), size + 500 * min(count, WIDE_TOKENS))
+            tries = self._costly.put(exits, Walk(exits=(trie,) if count else ()), size + 500 * min(count, WIDE_TOKENS))
         allowance.spend(size // 4)
-        return self._wide.put(key, tries._replace(blocks=frozenset([Block(groups=groups)])), 2 * size)
+        return self._costly.put(key, tries._replace(blocks=frozenset([Block(groups=groups)])), 2 * size)
 
     @memo
     def _cut(self, trie: Trie) -> Cut:
@@ -172,7 +175,7 @@ class Lexemes:
         [block], tries, _ = self._walk_columns(string, self.root)
         low = min(limit.low, self.longest + 1)
         high = int(min(limit.high, self.longest + max((need.characters for need in block.groups), default=0)))
-        if walk := self._wide.get((string, low, high)):
+        if walk := self._costly.get((string, low, high)):
             return walk
         long_enough = ~self._at_most(low - 1)
         kept: dict[Need, int] = collections.defaultdict(int)

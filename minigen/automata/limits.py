@@ -72,11 +72,15 @@ class Recent(Generic[T]):
             if key not in self._entries and size <= self._limit:
                 self._size += size
                 self._entries[key] = value, size
-            while self._size > self._limit and self._entries:
-                _, (_, freed) = self._entries.popitem(last=False)
-                self._size -= freed
+            self._shrink(self._limit)
         return value
 
     def cache_clear(self) -> None:
+        """When the allowance runs out, only the oldest go. In time that frees the large terms that keys may hold."""
         with self._lock:
-            self._entries, self._size = collections.OrderedDict(), 0
+            self._shrink(self._size * 3 // 4)
+
+    def _shrink(self, limit: int) -> None:
+        while self._size > limit and self._entries:
+            _, (_, freed) = self._entries.popitem(last=False)
+            self._size -= freed

@@ -20,7 +20,7 @@ from minigen.core.terms import EMPTY, EPSILON, Cat, Or, Term, cat, derive
 from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
 
-MASK_CACHE_BYTES = 24 << 20
+MASK_CACHE_BYTES = 16 << 20
 
 
 class State:
@@ -70,6 +70,7 @@ class Masker:
         self.walker = Walker(self.texts, self.endings)
         self.root, self.columns = self.walker.lexemes.root, self.walker.lexemes.columns
         self._masks: Recent[bytes] = Recent(MASK_CACHE_BYTES)
+        self._bases: Recent[bytes] = Recent(MASK_CACHE_BYTES)  # what masks start from: their large blocks
 
     def start(self, term: Term) -> State:
         ending = self.endings.of(term) if self.endings is ANY_BYTES else self._search_again(term)
@@ -120,7 +121,7 @@ class Masker:
                 if group and passes(self.columns.token_at(group.bit_length() - 1)):
                     bits |= group
         ids = {token for block in blocks for token in block.ids}.union(self.root.along(state.ending.pieces()))
-        flags = _set(bytearray(self.columns.flags(bits)), banned | ids, 0)
+        flags = _set(self.columns.flags(bits), banned | ids, 0)
         return bytes(_set(_set(flags, filter(passes, ids), 1), self.eos_ids, complete))
 
     @memo
@@ -128,25 +129,26 @@ class Masker:
         blocks, _, suspects = self.walker.walk(term, self.root)
         if with_repeats or not suspects:
             return Recipe(blocks, frozenset(), term.nullable)
-        offered = set(filter(self._wide_flags(blocks).__getitem__, suspects))
+        offered = set(filter(self._large_flags(blocks).__getitem__, suspects))
         offered.update(*[suspects.intersection(block.ids) for block in blocks])
         banned = [token for token in offered if not self.endings.of(follow_quickly(term, self.texts[token]))]
         allowance.spend(40 * len(banned))
         return Recipe(blocks, frozenset(banned), term.nullable)
 
     def _build(self, blocks: frozenset[Block], banned: frozenset[int], complete: bool) -> bytes:
-        flags = bytearray(self._wide_flags(blocks))
+        flags = bytearray(self._large_flags(blocks))
         for block in blocks:
-            _set(flags, block.ids, 1)
+            _set(flags, () if block.is_large else block.ids, 1)
         return bytes(_set(_set(flags, banned, 0), self.eos_ids, complete))
 
-    def _wide_flags(self, blocks: frozenset[Block]) -> bytes:
-        wide = frozenset([block for block in blocks if block.bits])
-        if flags := self._masks.get(wide):
-            return flags
+    def _large_flags(self, blocks: frozenset[Block]) -> bytes:
+        large = frozenset([block for block in blocks if block.is_large])
+        return self._bases.get(large) or self._bases.put(large, self._build_large(large), len(self.texts))
+
+    def _build_large(self, blocks: frozenset[Block]) -> bytes:
         meter.work(len(self.texts))
-        bits = functools.reduce(operator.or_, [block.bits for block in wide], 0)
-        return self._masks.put(wide, self.columns.flags(bits), len(self.texts))
+        flags = self.columns.flags(functools.reduce(operator.or_, [block.bits for block in blocks], 0))
+        return bytes(_set(flags, [token for block in blocks for token in block.ids], 1))
 
 
 def _set(flags: bytearray, tokens: Iterable[int], value: int) -> bytearray:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-LIMIT_BYTES = 32 << 20
+LIMIT_BYTES = 40 << 20
 ENTRY_BYTES = 120
 
 Key = TypeVar("Key")

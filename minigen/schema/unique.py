@@ -186,7 +186,8 @@ class Distinct(Guarded):
     def suspects(self, walker: Walker, trie: Trie) -> frozenset[int]:
         """The tokens that spell a value that is taken, or one that is needed later."""
         if self.sequel.is_boundless:
-            return _tokens_along(self.value, self.taken, trie) | _tokens_with_two_keys(walker)
+            closers, twice = _key_closers(walker.lexemes.root)
+            return _tokens_along(self.value, self.taken, closers if trie is walker.lexemes.root else trie) | twice
         needed = _values_needed(self.value, self._rest(), self.sequel.is_key, walker, trie)
         return _tokens_along(self.value, either(self.taken, self._among(needed)), trie)
 
@@ -367,11 +368,12 @@ def _values_needed(value: Term, rest: Term, are_keys: bool, walker: Walker, trie
 
 
 @functools.lru_cache(maxsize=2)
-def _tokens_with_two_keys(walker: Walker) -> frozenset[int]:
-    texts = walker.lexemes.texts
-    return frozenset(
-        token for token, text in enumerate(texts) if b"," in text and re.search(rb'(?s)".*:.*,.*".*"', text)
-    )
+def _key_closers(root: Trie) -> tuple[Trie, frozenset[int]]:
+    """The few tokens that can end a key, and those that can end two."""
+    ids, texts = root.tokens.ids, root.tokens.texts
+    quoted = [index for index, text in enumerate(texts) if b'"' in text]
+    twice = frozenset(ids[index] for index in quoted if re.search(rb'(?s)".*:.*,.*".*"', texts[index]))
+    return Trie(root.tokens, [(index, index + 1, 0) for index in quoted]), twice
 
 
 @memo

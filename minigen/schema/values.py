@@ -27,8 +27,9 @@ MAX_DEAD_ENDS = 1000
 SHALLOW_TRIES = (2, 8)
 SHALLOW_FROM_DEPTH = 3
 
-FLEXIBLE_SPACE = spelled(parse_python(r"| |\n( {0,32}|\t{0,8})"), Style.UTF8)
+FLEXIBLE_SPACE = parse_python(r"| |\n( {0,32}|\t{0,8})")
 COMMA, COLON, OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = (exactly(bytes([byte])) for byte in b",:[]{}")
+NEXT_KEY = exactly(b',"')
 NO_TESTS: KeyFits = frozenset()
 
 
@@ -38,6 +39,14 @@ class Options(NamedTuple):
     max_depth: int = MAX_NESTING
     depth: int = 0  # how many arrays and objects are around a value
     unique_depth: int = 0  # and how many of them are unique arrays
+
+
+@memo
+def _marks(text: str, space: Term) -> Term:
+    """Punctuation, with `space` for each blank. As one lexeme it is walked once, for all members of all schemas."""
+    if space is EPSILON:
+        return literals(text.replace(" ", ""))
+    return spelled(cat(*[space if mark == " " else literals(mark) for mark in text]), Style.UTF8)
 
 
 @memo
@@ -83,10 +92,10 @@ class Value(Lazy):
             if layout := array_layout(rules):
                 options = inside._replace(unique_depth=inside.unique_depth + is_unique)
                 items = (UniqueItems if is_unique else Items)(layout, 0, layout.first_rules, EMPTY, options)
-                containers.append(cat(OPEN_ARRAY, items.or_close(EPSILON)))
+                containers.append(cat(OPEN_ARRAY, items.or_close(is_first=True)))
         for layout in object_layouts(self.object, inside.extra_keys):
             properties = Properties(layout, 0, layout.first_rules, EMPTY, inside)
-            containers.append(cat(OPEN_OBJECT, properties.or_close(EPSILON)))
+            containers.append(cat(OPEN_OBJECT, properties.or_close(is_first=True)))
         return any_of(self.scalars, *containers)
 
     def attempts(self) -> Iterator[Term]:
@@ -106,7 +115,8 @@ class Members(Lazy):
     """
 
     min_length = 2
-    closer: Term
+    closer: str
+    opener = ""  # what each member starts with, which is left to the punctuation before it
 
     def __init__(self, layout: Layout, position: int, rules: Formula, taken: Term, options: Options) -> None:
         self.layout, self.position, self.rules, self.taken, self.options = layout, position, rules, taken, options
@@ -121,14 +131,13 @@ class Members(Lazy):
         """Each way to go on whose next member brings the end nearer."""
         raise NotImplementedError
 
-    def or_close(self, separator: Term) -> Term:
-        space = self.options.space
-        more = cat(separator, space, self) if separator is COMMA else self
-        return cat(space, any_of(self.closer, more) if self.may_end else more)
+    def or_close(self, is_first: bool = False) -> Term:
+        more = cat(_marks((" " if is_first else " , ") + self.opener, self.options.space), self)
+        return any_of(_marks(" " + self.closer, self.options.space), more) if self.may_end else more
 
     def then(self, position: int, rules: Formula, taken: Term) -> Term:
         """What follows a member."""
-        return type(self)(self.layout, position, rules, taken, self.options).or_close(COMMA)
+        return type(self)(self.layout, position, rules, taken, self.options).or_close()
 
 
 def _meets_a_need(before: Formula, after: Formula) -> bool:
@@ -140,7 +149,7 @@ def _easiest_first(cases: list[Case]) -> list[Case]:
 
 
 class Items(Members):
-    closer = CLOSE_ARRAY
+    closer = "]"
 
     def expand(self) -> Term:
         return any_of(*map(self.starting_with, self.cases()))
@@ -206,14 +215,14 @@ class AfterItem(metaclass=Interned):
 
 
 class Properties(Members):
-    closer = CLOSE_OBJECT
+    closer, opener = "}", '"'
 
     def expand(self) -> Term:
-        return cat(QUOTE, any_of(*self.keys(only_helpful=False)))
+        return any_of(*self.keys(only_helpful=False))
 
     def helpful(self) -> Iterator[Term]:
         unique.check_demand(demanded(self.rules) - (len(self.layout.keys) - self.position))
-        return (cat(QUOTE, key) for key in self.keys(only_helpful=True))
+        return self.keys(only_helpful=True)
 
     def keys(self, only_helpful: bool) -> Iterator[Term]:
         """Each key with all after it. The last comes first: it skips the most, and so leads to the shortest ending."""
@@ -258,9 +267,8 @@ class AfterKey(Lazy):
         return self.layout.free_cases(self.fits, self.rules)
 
     def expand(self) -> Term:
-        space = self.options.space
-        options = [cat(self.value(case), self.members(case).or_close(COMMA)) for case in self.cases()]
-        return cat(space, COLON, space, any_of(*options))
+        options = [cat(self.value(case), self.members(case).or_close()) for case in self.cases()]
+        return cat(_marks(" : ", self.options.space), any_of(*options))
 
     def attempts(self) -> Iterator[Term]:
         """Every key's ending is needed, and few keys are ever written. So these leave out all that is optional."""
@@ -272,7 +280,7 @@ class AfterKey(Lazy):
     def bare(self, case: Case) -> Term:
         if self.layout.may_end(self.next_position(), case.rest):
             return cat(COLON, self.value(case), CLOSE_OBJECT)
-        return cat(COLON, self.value(case), COMMA, self.members(case))
+        return cat(COLON, self.value(case), NEXT_KEY, self.members(case))
 
     def value(self, case: Case) -> Term:
         return value_term(case.value, self.options)
@@ -290,7 +298,7 @@ class AfterKey(Lazy):
         if len(self.cases()) != 1 or not wants_only_more(self.rules):
             return None
         value = cat(COLON, self.value(self.cases()[0]))
-        return unique.Run(demanded(self.rules), cat(value, COMMA, QUOTE), cat(value, CLOSE_OBJECT))
+        return unique.Run(demanded(self.rules), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT))
 
 
 @tabled
