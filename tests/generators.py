@@ -92,3 +92,50 @@ def satisfiable(make, build):
             return source, build(source)
         except minigen.ConstraintError as error:
             assert str(error).startswith(("nothing can match", "no match")), source
+
+
+def form(rng, size):
+    """An object of many fields under many rules that depend on each other, in each way that a rule can be written."""
+    fields = [{"type": "boolean"}, {"enum": ["a", "b", 1]}, {"type": "integer"}, {"type": "string", "maxLength": 3}]
+    fields += [{"type": "array", "items": {"enum": [1, 2, 3]}, "uniqueItems": True}, {"type": "object"}]
+    properties = {f"f{n}": rng.choice(fields) for n in range(size)}
+    keys = list(properties)
+
+    def condition():
+        key = rng.choice(keys)
+        test = rng.choice([{"const": True}, {"const": "a"}, {"minimum": 3}, {"pattern": "^a"}, {"minItems": 2}])
+        return {"properties": {key: test}} | ({"required": [key]} if rng.random() < 0.8 else {})
+
+    def demand():
+        needs = {"required": rng.sample(keys, rng.randint(1, 2))}
+        return rng.choice([needs, needs, needs, {"not": needs}, condition(), {"minProperties": rng.randint(1, 5)}])
+
+    def rule():
+        return rng.choice(
+            [
+                {"if": condition(), "then": demand()},
+                {"if": condition(), "then": demand(), "else": demand()},
+                {"if": {"anyOf": [condition(), condition()]}, "then": {"if": condition(), "then": demand()}},
+                {"dependentRequired": {rng.choice(keys): rng.sample(keys, 2)}},
+                {"dependentSchemas": {rng.choice(keys): demand()}},
+                {rng.choice(["anyOf", "anyOf", "oneOf"]): [{"not": condition()}, demand()]},
+            ]
+        )
+
+    rules = [rule() for _ in range(size // 2)]
+    return {"type": "object", "properties": properties, "required": rng.sample(keys, size // 5), "allOf": rules}
+
+
+def grammar(rng):
+    names = ["root", "x", "y"]
+
+    def part(depth):
+        roll = rng.random()
+        if depth == 0 or roll < 0.5:
+            return rng.choice(['"a"', '"b"', '"("', '"ab"', '"é"', '""', "[ab]", "[^a]", ".", *names, *names])
+        return f"({choice(depth - 1)})" + rng.choice(["", "*", "+", "?", "{2}", "{0,2}", "{2,}"])
+
+    def choice(depth):
+        return " | ".join(" ".join(part(depth) for _ in range(rng.randint(1, 3))) for _ in range(rng.randint(1, 2)))
+
+    return "".join(f"{name} ::= {choice(2)}\n" for name in names)

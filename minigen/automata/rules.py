@@ -20,6 +20,7 @@ from minigen.core.terms import Cat, Chars, Or, Repeat, Term, Words, any_of, cat,
 from minigen.errors import ConstraintError
 
 MAX_LEADING_DEPTH = 100  # rules and groups that open before one character, which a derivative recurses through
+MAX_SIZE = 2**40  # stands for any larger size, which repeats of repeats soon reach
 MAX_INLINE_SIZE = 2000
 MAX_INLINE_DEPTH = 12
 
@@ -53,9 +54,7 @@ class Rules:
         self.shortest: dict[str, float] = dict.fromkeys(definitions, math.inf)  # in bytes
         self._find_shortest()
         self._check_leading_rules()
-        for name, size in self.shortest.items():
-            if size == math.inf:
-                raise self._error("this rule can never end", name)
+        self._check_ends()
         self._inlined: dict[str, Term] = {}
         self._inline_small_rules()
 
@@ -74,10 +73,19 @@ class Rules:
         waiting = collections.OrderedDict.fromkeys(reversed(self.definitions))
         while waiting:
             name, _ = waiting.popitem(last=False)
-            size = self._size(self.definitions[name].body)
+            size = _capped(self._size(self.definitions[name].body))
             if size < self.shortest[name]:
                 self.shortest[name] = size
                 waiting.update(dict.fromkeys(users[name]))
+
+    def _check_ends(self) -> None:
+        endless = {name: None for name, size in self.shortest.items() if size == math.inf}
+        name = next(iter(endless), None)
+        while name is not None:  # a rule that only uses an endless one is not to blame
+            del endless[name]
+            culprit, name = name, next((used for used in self.definitions[name].uses if used in endless), None)
+            if name is None:
+                raise self._error("this rule can never end", culprit)
 
     def _size(self, term: Term) -> float:
         meter.work(200)
@@ -89,7 +97,7 @@ class Rules:
             case Words():
                 return min(len(word.encode()) for word in term.options)
             case Repeat():
-                return term.low * self._size(term.body) if term.low else 0
+                return _capped(term.low * self._size(term.body)) if term.low else 0
             case Cat():
                 return sum(map(self._size, sequence(term)))
             case Or():
@@ -152,6 +160,10 @@ class Rules:
             alike = list(run)
             parts += alike if has_names else [_rebuilt(term, alike)]
         return _rebuilt(term, [self._spell(part) for part in parts])
+
+
+def _capped(size: float) -> float:
+    return min(size, MAX_SIZE) if size < math.inf else size
 
 
 def _parts(term: Term) -> list[Term]:

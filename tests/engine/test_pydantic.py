@@ -1,5 +1,8 @@
+import copy
+import dataclasses
 import datetime
 import enum
+import re
 import uuid
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -7,8 +10,9 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 from pydantic import UUID4, BaseModel, Field, field_validator
+from typing_extensions import TypedDict
 
-from minigen import JsonSchema, Request
+from minigen import ConstraintError, JsonSchema, Request
 
 
 class Colour(enum.Enum):
@@ -92,6 +96,98 @@ def test_the_value_is_an_instance(model, engine):
     requests = [Request("?", constraint=constraint, max_tokens=250, temperature=2, seed=seed) for seed in range(8)]
     for result in engine.generate_batch(requests):
         assert isinstance(result.value, model), result
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    colour: Colour
+
+
+class Row(TypedDict):
+    name: Literal["a", "b"]
+
+
+def text_field(pattern, kind=str):
+    return Annotated[kind, Field(pattern=pattern)]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Point,
+        Row,
+        Colour,
+        bool,
+        Literal["yes", 2],
+        Cat | None,
+        tuple[int, Colour],
+        list[Cat],
+        text_field("^a{2}$", Annotated[str, pydantic.BeforeValidator(str)] | None),
+        text_field(re.compile("^[^a-z]$", re.IGNORECASE)),
+        text_field(re.compile("^a b$", re.VERBOSE)),
+    ],
+    ids=str,
+)
+def test_any_type_that_pydantic_takes(kind, engine):
+    constraint, adapter = copy.deepcopy(JsonSchema(kind)), pydantic.TypeAdapter(kind)
+    requests = [Request("?", constraint=constraint, max_tokens=40, temperature=2, seed=seed) for seed in range(4)]
+    for result in engine.generate_batch(requests):
+        assert result.error is None and result.value == adapter.validate_json(result.text), result
+
+
+KEYS = ["", "a", "xy", "red", "true", "null", "0", "-0", "1", "2", "3", "10", "-1", "-20", "1.5", "1.25", "2020-01-31"]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        Decimal,
+        Annotated[Decimal, Field(decimal_places=1, gt=0)],
+        Literal[1, 2],
+        Literal["a", 1],
+        pydantic.NegativeInt,
+        Annotated[int, Field(ge=2, le=10, multiple_of=2)],
+        Annotated[float, Field(lt=2)],
+        Annotated[int, pydantic.AfterValidator(abs), Field(gt=1)],
+        int | bool,
+        int | None,
+        Colour,
+        Level,
+        datetime.date,
+        text_field("^x"),
+    ],
+    ids=str,
+)
+def test_the_keys_of_a_dict_are_those_that_pydantic_reads(key):
+    kind = tuple[dict[key, None], key | None]  # an enum that is used twice becomes a reference
+
+    def is_valid(text):
+        try:
+            return bool(pydantic.TypeAdapter(kind).validate_json(text))
+        except pydantic.ValidationError:
+            return False
+
+    texts = [f'[{{"{text}":null}},null]' for text in KEYS]
+    generated, valid = list(filter(JsonSchema(kind).matches, texts)), list(filter(is_valid, texts))
+    assert set(generated) <= set(valid) and bool(generated) == bool(valid)
+
+
+@pytest.mark.parametrize("pattern", ["^[[:alpha:]]+$", "^[a-z&&[^b]]$", "^[a-z--b]$", "^[a[0-9]]$", r"\<a"])
+def test_a_pattern_that_pydantic_reads_otherwise_is_refused(pattern):
+    with pytest.raises(ConstraintError, match="different validators"):
+        JsonSchema(text_field(pattern))
+
+
+def test_a_type_nests_no_deeper_than_pydantic_reads():
+    constraint = JsonSchema(list)
+    deepest = max(depth for depth in range(1, 260) if constraint.matches("[" * depth + "]" * depth))
+    assert deepest > 100 and constraint._parse("[" * deepest + "1" + "]" * deepest)
+
+
+def test_a_type_without_a_schema_is_refused():
+    with pytest.raises(ConstraintError, match="has no JSON Schema"):
+        JsonSchema(type("Opaque", (), {}))
 
 
 def test_a_validator_that_objects_is_an_error_that_keeps_the_text(engine):
