@@ -91,7 +91,7 @@ def satisfiable(make, build):
         try:
             return source, build(source)
         except minigen.ConstraintError as error:
-            assert str(error).startswith(("nothing can match", "no match")), source
+            assert str(error).startswith(("nothing can match", "no match", "the search for")), source
 
 
 def form(rng, size):

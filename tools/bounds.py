@@ -140,7 +140,7 @@ def beside_a_neighbour(engine, requests):
     jobs, neighbour, longest = [engine.submit(request) for request in requests], None, 0
     while not all(job.result for job in jobs):
         if not neighbour or neighbour.result:
-            neighbour = engine.submit(minigen.Request([5], max_tokens=200, temperature=1))
+            neighbour = engine.submit(minigen.Request([5], max_tokens=200, stop_loops=False))
         longest = max(longest, timed(engine.step)[1])
     engine.cancel(neighbour)
     return [job.result for job in jobs], longest
@@ -149,7 +149,7 @@ def beside_a_neighbour(engine, requests):
 def answer(engine, name, cases):
     built = [timed(kind, source) for kind, source, _ in cases]
     requests = [
-        minigen.Request([5], constraint=constraint, max_tokens=max_tokens, temperature=3, seed=1)
+        minigen.Request([5], constraint=constraint, max_tokens=max_tokens, temperature=3, top_k=50, seed=1)
         for (constraint, _), (_, _, max_tokens) in zip(built, cases)
     ]
     (results, longest), total = timed(beside_a_neighbour, engine, requests)

@@ -45,6 +45,7 @@ class Failure(NamedTuple):
 
 
 DEAD = Failure()
+TOO_LONG = Failure(f"a shortest match of {MAX_ENDING_BYTES} bytes")
 Found = Rope | Failure
 
 # A search yields each term whose ending it needs, and is sent that ending. `Endings.search` keeps the stack, since
@@ -117,7 +118,7 @@ class Endings:
         if term.nullable:
             return NO_TEXT
         if term.min_length > MAX_ENDING_BYTES:
-            return Failure(f"a shortest match of {MAX_ENDING_BYTES} bytes")
+            return TOO_LONG
         match term:
             case Cat():
                 head = yield term.head

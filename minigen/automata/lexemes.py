@@ -7,6 +7,7 @@ microseconds, and a wide one milliseconds.
 
 import collections
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -42,15 +43,16 @@ class Need(NamedTuple):
 
 
 class Block:
-    """The tokens that end inside a lexeme: a few as `ids`, or many as `bits`, in `groups` by what they leave to do."""
+    """The tokens that end inside a lexeme, in groups that leave the same to do: a few in `lists`, or many as bits."""
 
-    __slots__ = ("ids", "groups", "bits", "is_large")
+    __slots__ = ("lists", "ids", "groups", "bits", "is_large")
 
-    def __init__(self, ids: Iterable[int] = (), groups: dict[Need, int] | None = None) -> None:
-        self.ids, self.groups = tuple(ids), groups or {}
+    def __init__(self, lists: Sequence[Sequence[int]] = (), groups: dict[Need, int] | None = None) -> None:
+        self.lists, self.groups = tuple(map(tuple, lists)), groups or {}
+        self.ids = tuple(itertools.chain(*lists))
         self.bits = functools.reduce(operator.or_, self.groups.values(), 0)
         self.is_large = bool(self.bits) or len(self.ids) > LARGE_BLOCK
-        allowance.spend(200 + 8 * len(self.ids))
+        allowance.spend(300 + 50 * len(lists) + 16 * len(self.ids))
 
 
 class Walk(NamedTuple):
@@ -97,7 +99,7 @@ class Lexemes:
 
     def _walk_words(self, words: list[bytes], trie: Trie) -> Walk:
         """Most lexemes are keys and punctuation, which are paths in the trie and need no derivatives."""
-        ids: set[int] = set()
+        ids: set[tuple[int, ...]] = set()
         exits = []
         for word in filter(None, words):
             meter.work(100)
@@ -108,10 +110,10 @@ class Lexemes:
                     break
                 node = node.children[byte]
                 if is_writable or self.endings.alphabet.issuperset(word[index:]):
-                    ids.update(node.ended)
+                    ids.add(node.ended)
             else:
                 exits.append(node)
-        return self._walk_of(ids, exits)
+        return self._walk_of(list(filter(None, ids)), exits)
 
     def _walk_nodes(self, lexeme: Term, trie: Trie, may_be_wide: bool) -> Walk:
         ends: dict[Term, list[int]] = {}
@@ -128,10 +130,10 @@ class Lexemes:
                     if target.nullable:
                         exits.append(child)
         meter.work(200 * len(nodes))
-        walk = self._walk_of([token for state, ids in ends.items() if self.endings.of(state) for token in ids], exits)
+        walk = self._walk_of([ids for state, ids in ends.items() if self.endings.of(state)], exits)
         return self._costly.put((lexeme, trie), walk, 2000 + 100 * len(nodes)) if len(nodes) > COSTLY_NODES else walk
 
-    def _walk_of(self, ids: Sequence[int] | set[int], exits: list[Trie]) -> Walk:
+    def _walk_of(self, ids: Sequence[Sequence[int]], exits: list[Trie]) -> Walk:
         exits = [node for node in exits if node.children]
         if len(exits) > 1:
             key = frozenset(exits)

@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 from minigen.core.memo import meter
 from minigen.errors import ConstraintError
 
-MAX_BUILD_WORK = 120_000_000  # about as many bytes of terms and tables
+MAX_BUILD_WORK = 22_000_000  # in units of about a byte of terms and tables
+WORK_PER_CHARACTER, MAX_CHARACTERS = 400, 100_000  # more for reading a long source, which is linear
 
 T = TypeVar("T")
 
@@ -33,9 +34,9 @@ def listening(listener: Callable[[int], None], function: Callable[[], T]) -> T:
         meter.listener = previous
 
 
-def within_build_limit(function: Callable[[], T], what: str, share: float = 1) -> T:
+def within_build_limit(function: Callable[[], T], what: str, source_size: int = 0, share: float = 1) -> T:
     """Refuse what takes too much work. Work is counted and not timed, so that a slow machine refuses no more."""
-    left = share * MAX_BUILD_WORK
+    left = limit = share * MAX_BUILD_WORK + WORK_PER_CHARACTER * min(source_size, MAX_CHARACTERS)
 
     def count(amount: int) -> None:
         nonlocal left
@@ -46,8 +47,7 @@ def within_build_limit(function: Callable[[], T], what: str, share: float = 1) -
     try:
         return listening(count, function)
     except Interruption:
-        limit = f"{MAX_BUILD_WORK // 10**6} MB of states"
-        raise ConstraintError(f"{what} is too large: it is past the limit on compiling, {limit}") from None
+        raise ConstraintError(f"{what} is past the limit on compiling: over {limit / 1e6:.0f} MB of states") from None
     except RecursionError:
         raise ConstraintError(f"{what} nests too deeply") from None
 

@@ -120,9 +120,13 @@ class Masker:
                 judged |= group
                 if group and passes(self.columns.token_at(group.bit_length() - 1)):
                     bits |= group
-        ids = {token for block in blocks for token in block.ids}.union(self.root.along(state.ending.pieces()))
-        flags = _set(self.columns.flags(bits), banned | ids, 0)
-        return bytes(_set(_set(flags, filter(passes, ids), 1), self.eos_ids, complete))
+        flags = _set(self.columns.flags(bits), banned, 0)
+        lists = [[token for token in ids if token not in banned] for block in blocks for ids in block.lists]
+        for ids in lists:
+            _set(flags, ids if ids and passes(ids[-1]) else (), 1)
+        for token in self.root.along(state.ending.pieces()):
+            flags[token] = passes(token)
+        return bytes(_set(flags, self.eos_ids, complete))
 
     @memo
     def _recipe(self, term: Term, with_repeats: bool) -> Recipe:

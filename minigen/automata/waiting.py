@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from minigen.automata.limits import Interruption, Recent, listening
 from minigen.core.memo import meter
 
-STEP_SECONDS = 0.04  # for the calls that run in place, and as much again for all that are unfinished
+STEP_SECONDS = 0.03  # for the calls that run in place, and as much again for all that are unfinished
 MIN_SLICE_SECONDS = 0.0005
 REFILL_RATE = 4
 RESULT_BYTES = 8 << 20

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
-from minigen.automata.endings import ANY_BYTES, MAX_ENDING_BYTES, Failure
+from minigen.automata.endings import ANY_BYTES, MAX_ENDING_BYTES, TOO_LONG
 from minigen.automata.guide import Guide
 from minigen.automata.lazy import without_prefix
 from minigen.automata.limits import within_build_limit
 from minigen.automata.masks import follow_quickly
+from minigen.automata.ropes import Rope
 from minigen.constraint.processor import LogitsProcessor
 from minigen.core.terms import Term, any_of, cat, exactly
 from minigen.core.vocabulary import Vocabulary
@@ -45,25 +46,23 @@ class Constraint(Generic[T_co]):
         return cast(T_co, text)
 
 
-def why_no_match(term: Term, what: str) -> str | None:
+def why_no_match(term: Term, what: str, source_size: int = 0) -> str | None:
     """None if a match is known."""
-    found = ANY_BYTES.search(term)
-    if isinstance(found, Failure) and not found.limit:
-        return f"nothing can match {what}"
-    if isinstance(found, Failure):
-        return f"no match for {what} was found within the limits ({found.limit})"
-    if found.size > MAX_ENDING_BYTES:
-        return f"no match for {what} was found within the limits (a shortest match of {MAX_ENDING_BYTES} bytes)"
-    return None
+    found = within_build_limit(lambda: ANY_BYTES.search(term), f"the search for a match of {what}", source_size)
+    if isinstance(found, Rope) and found.size > MAX_ENDING_BYTES:
+        found = TOO_LONG
+    if isinstance(found, Rope):
+        return None
+    return (
+        f"no match for {what} was found within the limits ({found.limit})"
+        if found.limit
+        else f"nothing can match {what}"
+    )
 
 
-def checked(build: Callable[[], Term], what: str) -> Term:
+def checked(build: Callable[[], Term], what: str, source_size: int) -> Term:
     """Build a term, and refuse it unless a match is known."""
-
-    def build_and_search() -> Term:
-        term = build()
-        if problem := why_no_match(term, what):
-            raise ConstraintError(problem)
-        return term
-
-    return within_build_limit(build_and_search, what)
+    term = within_build_limit(build, what, source_size)
+    if problem := why_no_match(term, what, source_size):
+        raise ConstraintError(problem)
+    return term

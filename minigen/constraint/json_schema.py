@@ -58,14 +58,11 @@ class JsonSchema(Constraint[T]):
             schema, self._loads = classes.describe(schema)
         space = FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON
         options = Options(space, bool(extra_keys), MAX_NESTING if self._type is None else MAX_TYPE_NESTING)
-        within_build_limit(lambda: self._build(schema, options), "the schema")
-
-    def _build(self, schema: Any, options: Options) -> None:
-        self._schema = _plain_json(schema)
-        if not options.extra_keys and (key := wrapper_key(self._schema)):
+        self._schema, size = _plain_json(schema)
+        if not extra_keys and (key := wrapper_key(self._schema)):
             raise ConstraintError(f"this is {intent.WRAPPERS[key]}, and no schema; pass what is under {key!r}")
         reader = Reader(self._schema, literally=options.extra_keys, of_pydantic=self._type is not None)
-        self._term = value_term(reader.read(), options)
+        self._term = within_build_limit(lambda: value_term(reader.read(), options), "the schema", size)
         self._has_unique = bool(reader.unique_at)
         if problem := why_no_match(self._term, "the schema"):
             with contextlib.suppress(ConstraintError):  # the search for the place has a limit of its own
@@ -89,13 +86,15 @@ def wrapper_key(schema: Any) -> str | None:
     return intent.wrapper_key(schema, set(KEYWORDS))
 
 
-def _plain_json(schema: Any) -> Any:
-    """A private copy, in JSON's own types."""
+def _plain_json(schema: Any) -> tuple[Any, int]:
+    """A private copy in JSON's own types, and its size."""
     try:
         text = schema if isinstance(schema, str | bytes) else json.dumps(schema)
         if len(text) > MAX_SCHEMA_BYTES:
             raise ConstraintError(f"the schema has {len(text)} bytes; the limit is {MAX_SCHEMA_BYTES}")
-        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text), len(text)
+    except RecursionError:
+        raise ConstraintError("the schema nests too deeply") from None
     except (TypeError, ValueError) as error:
         raise ConstraintError(f"the schema is not JSON: {error}") from None
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from minigen.automata.endings import MAX_ENDING_BYTES
 from minigen.automata.pattern import parse_python
 from minigen.automata.rules import grammar_term
 from minigen.automata.spelling import Style, spelled
@@ -19,7 +20,9 @@ class Regex(Constraint[str]):
         if not isinstance(pattern, str):
             raise ConstraintError(f"pattern must be a string, not {type(pattern).__name__}")
         self._pattern = pattern
-        self._term = checked(lambda: spelled(parse_python(pattern), Style.UTF8), f"the pattern {pattern!r:.80}")
+        self._term = checked(
+            lambda: spelled(parse_python(pattern), Style.UTF8), f"the pattern {pattern!r:.80}", len(pattern)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Regex, (self._pattern,)
@@ -37,7 +40,9 @@ class Choice(Constraint[str]):
             raise ConstraintError(f"options must be a list of one or more strings, not {options!r:.80}")
         if re.search("[\ud800-\udfff]", "".join(self._options)):
             raise ConstraintError("an option holds a lone surrogate, which has no UTF-8 form")
-        self._term = checked(lambda: spelled(literals(*self._options), Style.UTF8), "the options")
+        self._term = spelled(literals(*self._options), Style.UTF8)
+        if min(map(len, self._options)) > MAX_ENDING_BYTES:
+            raise ConstraintError(f"even the shortest option is past the limit of {MAX_ENDING_BYTES} bytes")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Choice, (self._options,)
@@ -53,7 +58,7 @@ class Grammar(Constraint[str]):
         if not isinstance(text, str):
             raise ConstraintError(f"a grammar must be a string, not {type(text).__name__}")
         self._text = text
-        self._term = checked(lambda: grammar_term(text), "the grammar")
+        self._term = checked(lambda: grammar_term(text), "the grammar", len(text))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grammar, (self._text,)

@@ -4,13 +4,14 @@ The automaton is built by pure functions, so any result may be forgotten and com
 draw on one allowance, and are emptied together when it runs out.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-LIMIT_BYTES = 40 << 20
+LIMIT_BYTES = 24 << 20
 ENTRY_BYTES = 120
 
 Key = TypeVar("Key")
@@ -31,6 +32,7 @@ class Meter(threading.local):
 class Allowance:
     def __init__(self) -> None:
         self._spent = 0
+        self._due: list[Any] = []
         self._tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def watch(self, table: Any) -> None:
@@ -41,9 +43,10 @@ class Allowance:
         meter.work(size)
         self._spent += size
         if self._spent > LIMIT_BYTES:
-            self._spent = 0
-            for reference in reversed(self._tables.valuerefs()):
-                if (table := reference()) is not None:
+            self._spent, self._due = 0, self._tables.valuerefs()
+        if self._due:  # one table at a time, since freeing them all would be a long pause
+            with contextlib.suppress(IndexError):  # another thread took the last one
+                if (table := self._due.pop()()) is not None:
                     table.cache_clear()
 
 

@@ -114,7 +114,7 @@ class Layout(metaclass=Interned):
         return outcomes(Case(TRUE, rules), None, fits, self.is_crowded)
 
     @memo
-    def key_classes(self) -> list[tuple[KeyFits, Formula]]:
+    def key_classes(self) -> dict[KeyFits, Formula]:
         """The tests that a free key may fit together, each with the formula of the keys that fit just those."""
         classes: list[tuple[KeyFits, Formula]] = [(frozenset(), self.free_keys)] if self.free_keys is not FALSE else []
         for test in self.key_tests:
@@ -123,7 +123,7 @@ class Layout(metaclass=Interned):
             split += [(fits | {test}, and_(keys, formula)) for fits, keys in classes]
             possible = [(fits, keys) for fits, keys in split if ANY_BYTES.inside[Style.JSON].of(string_term(keys))]
             classes = sorted(possible, key=lambda key_class: len(key_class[0]))[:MAX_KEY_CLASSES]
-        return classes
+        return dict(classes)
 
 
 _without_member = memo(without_member)

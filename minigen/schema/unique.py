@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from minigen.automata.edges import first_bytes, partition
 from minigen.automata.endings import DEAD, FILLER_ORDER, FILLER_RANK, Endings, Failure, Found, Search
 from minigen.automata.lazy import Lazy
-from minigen.automata.limits import PastLimit
+from minigen.automata.limits import PastLimit, Recent
 from minigen.automata.ropes import Rope, join, rope_of
 from minigen.automata.spelling import QUOTE, Style, spelled, usual_bytes
 from minigen.automata.trie import Trie
@@ -46,11 +46,15 @@ from minigen.schema.numbers import all_spellings, canonical
 MAX_DISTINCT_VALUES = 256  # that a schema demands; each of them is weighed against all the others
 MAX_UNIQUE_DEPTH = 16  # unique arrays nested deeper than this hold one item at most
 MAX_SEARCH_STEPS = 12_000
+SPARE = 4  # values, for the few that one token may write
 CHUNK_BYTES = 64
 
 SPACES = repeat(chars(charset.of(" \n\t")))
 COMMA = cat(SPACES, exactly(b","), SPACES)
 PLAIN_BYTES = frozenset(range(33, 127))
+
+_lists: Recent[list[bytes]] = Recent(4 << 20)
+allowance.watch(_lists)
 
 
 class Unique(Fact):
@@ -74,9 +78,11 @@ def check_demand(count: int) -> None:
 
 
 class Run(NamedTuple):
-    """All that a container still needs: so many values of one kind, with this between them and this at the end."""
+    """All that a container still needs: so many matches of `value` outside `taken`, and its punctuation."""
 
     values: int
+    value: Term
+    taken: Term
     between: Term
     end: Term
 
@@ -172,10 +178,7 @@ class Distinct(Guarded):
     def _fill(self, run: Run, endings: Endings) -> Rope | None:
         """Take all of a run's values from one list, which spares a search for each."""
         between, end = endings.of(run.between), endings.of(run.end)
-        wanted = run.values + _count(self.taken)
-        known = _short_values(self.value, self.sequel.is_key, 1 << wanted.bit_length(), endings)
-        meter.work(100 * len(known))
-        free = [text for text in known if not follow(self.taken, text).nullable][: run.values]
+        free = _spare_values(run, self.sequel.is_key, endings)[: run.values]
         if not between or not end or len(free) < run.values:
             return None
         return join(rope_of(between.text().join(free)), end)
@@ -185,16 +188,19 @@ class Distinct(Guarded):
 
     def suspects(self, walker: Walker, trie: Trie) -> frozenset[int]:
         """The tokens that spell a value that is taken, or one that is needed later."""
-        if self.sequel.is_boundless:
-            closers, twice = _key_closers(walker.lexemes.root)
-            return _tokens_along(self.value, self.taken, closers if trie is walker.lexemes.root else trie) | twice
-        needed = _values_needed(self.value, self._rest(), self.sequel.is_key, walker, trie)
+        sequel, root = self.sequel, walker.lexemes.root
+        run = None if sequel.is_boundless else sequel.run()
+        if sequel.is_boundless or (run and len(_spare_values(run, sequel.is_key, walker.endings)) > run.values + SPARE):
+            # No later value can depend on this one being free, unless the same token goes on to write it.
+            going_on = [_reaching_another(node, sequel.is_key) for node in walker.walk(self.value, trie).exits]
+            trie = _with_quotes(root) if sequel.is_boundless and trie is root else trie
+            return _tokens_along(self.value, self.taken, trie).union(*going_on)
+        needed = _values_needed(self.value, self._rest(), sequel.is_key, walker, trie)
         return _tokens_along(self.value, either(self.taken, self._among(needed)), trie)
 
 
-def distinct(value: Term, sequel: Sequel, reserved: Term = EMPTY) -> Term:
-    """A value that is neither taken nor `reserved`, and then its sequel."""
-    return EMPTY if value is EMPTY else Distinct(value, either(reserved, sequel.taken), None, b"", sequel)
+def distinct(value: Term, taken: Term, sequel: Sequel) -> Term:
+    return EMPTY if value is EMPTY else Distinct(value, taken, None, b"", sequel)
 
 
 # The values that are taken
@@ -326,6 +332,15 @@ def _match_except(value: Term, taken: Term, endings: Endings) -> Found:
 
 
 @memo
+def _spare_values(run: Run, are_keys: bool, endings: Endings) -> list[bytes]:
+    """Some short values for a run that are not taken, and if there are enough, a few more than it needs."""
+    count = 1 << (run.values + _count(run.taken) + SPARE).bit_length()  # rounded up, so that one list serves many
+    key = (run.value, are_keys, count, endings)
+    known = _lists.get(key) or _lists.put(key, _short_values(*key), 100 * count)
+    allowance.spend(50 * len(known))
+    return [text for text in known if not follow(run.taken, text).nullable]
+
+
 def _short_values(value: Term, are_keys: bool, count: int, endings: Endings) -> list[bytes]:
     """Up to `count` matches of different values, the shortest first, in plain ASCII where there is a choice."""
     found: list[bytes] = []
@@ -368,12 +383,18 @@ def _values_needed(value: Term, rest: Term, are_keys: bool, walker: Walker, trie
 
 
 @functools.lru_cache(maxsize=2)
-def _key_closers(root: Trie) -> tuple[Trie, frozenset[int]]:
-    """The few tokens that can end a key, and those that can end two."""
-    ids, texts = root.tokens.ids, root.tokens.texts
-    quoted = [index for index, text in enumerate(texts) if b'"' in text]
-    twice = frozenset(ids[index] for index in quoted if re.search(rb'(?s)".*:.*,.*".*"', texts[index]))
-    return Trie(root.tokens, [(index, index + 1, 0) for index in quoted]), twice
+def _with_quotes(root: Trie) -> Trie:
+    """Only these few tokens can end a key."""
+    return Trie(root.tokens, [(index, index + 1, 0) for index, text in enumerate(root.tokens.texts) if b'"' in text])
+
+
+@memo
+def _reaching_another(exits: Trie, are_keys: bool) -> frozenset[int]:
+    """Of the tokens that run past a value, those that may start the next item, or end the next key."""
+    ids, texts = exits.tokens.ids, exits.tokens.texts
+    pattern = re.compile(rb',.*".*"' if are_keys else rb",\s*\S", re.DOTALL)
+    places = ((index, depth) for start, stop, depth in exits.spans for index in range(start, stop))
+    return frozenset(ids[index] for index, depth in places if pattern.search(texts[index], depth))
 
 
 @memo

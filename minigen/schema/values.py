@@ -180,16 +180,16 @@ class Items(Members):
     def run(self) -> unique.Run | None:
         if self.is_in_prefix() or len(self.cases()) != 1 or not wants_only_more(self.rules):
             return None
-        return unique.Run(demanded(self.rules), COMMA, CLOSE_ARRAY)
+        value = value_term(self.cases()[0].value, self.options)
+        return unique.Run(demanded(self.rules), value, self.taken, COMMA, CLOSE_ARRAY)
 
     def whole_run(self, run: unique.Run) -> Term:
-        value, before_last = value_term(self.cases()[0].value, self.options), run.values - 1
-        return cat(repeat(cat(value, run.between), before_last, before_last), value, run.end)
+        return cat(repeat(cat(run.value, run.between), run.values - 1, run.values - 1), run.value, run.end)
 
 
 class UniqueItems(Items):
     def starting_with(self, case: Case) -> Term:
-        return unique.distinct(value_term(case.value, self.options), AfterItem(self, case.rest))
+        return unique.distinct(value_term(case.value, self.options), self.taken, AfterItem(self, case.rest))
 
     def whole_run(self, run: unique.Run) -> Term:
         return self.starting_with(self.cases()[0])
@@ -231,7 +231,7 @@ class Properties(Members):
         for position, rules in reversed(list(layout.reachable(self.position, self.rules))):
             if position == size:
                 yield from self.free_keys(rules, only_helpful)
-                is_closed = not any(layout.free_cases(fits, rules) for fits, _ in layout.key_classes())
+                is_closed = not any(layout.free_cases(fits, rules) for fits in layout.key_classes())
             elif position >= layout.declared and self.may_end:
                 continue
             elif not (is_closed and demanded(rules) > size - position) and layout.named_cases(position, rules):
@@ -240,11 +240,11 @@ class Properties(Members):
 
     def free_keys(self, rules: Formula, only_helpful: bool) -> Iterator[Term]:
         layout = self.layout
-        for fits, formula in layout.key_classes():
+        for fits in layout.key_classes():
             cases = layout.free_cases(fits, rules)
             if any(not only_helpful or _meets_a_need(rules, case.rest) for case in cases):
                 after = AfterKey(layout, len(layout.keys), fits, rules, self.taken, self.options)
-                yield unique.distinct(spelled(string_term(formula), Style.JSON), after, _named_keys(layout))
+                yield unique.distinct(*after.free_key(), after)
 
 
 class AfterKey(Lazy):
@@ -291,6 +291,11 @@ class AfterKey(Lazy):
     def members(self, case: Case) -> Members:
         return Properties(self.layout, self.next_position(), case.rest, self.taken, self.options)
 
+    def free_key(self) -> tuple[Term, Term]:
+        """What the key before this may be, and what it may not."""
+        keys = string_term(self.layout.key_classes()[self.fits or NO_TESTS])
+        return spelled(keys, Style.JSON), unique.either(_named_keys(self.layout), self.taken)
+
     def given(self, taken: Term) -> Term:
         return AfterKey(self.layout, self.position, self.fits, self.rules, taken, self.options)
 
@@ -298,7 +303,7 @@ class AfterKey(Lazy):
         if len(self.cases()) != 1 or not wants_only_more(self.rules):
             return None
         value = cat(COLON, self.value(self.cases()[0]))
-        return unique.Run(demanded(self.rules), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT))
+        return unique.Run(demanded(self.rules), *self.free_key(), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT))
 
 
 @tabled

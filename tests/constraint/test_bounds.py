@@ -33,8 +33,10 @@ LOW_LIMITS = {
 
 
 def forget():
-    for _ in range(40):  # some caches give up only a part each time
-        memo.allowance.spend(memo.LIMIT_BYTES + 1)
+    for reference in reversed(memo.allowance._tables.valuerefs()):
+        if (table := reference()) is not None:
+            for _ in range(60 if isinstance(table, limits.Recent) else 1):  # it gives up only a part each time
+                table.cache_clear()
 
 
 @pytest.fixture(params=["usual limits", "low limits"])
@@ -160,7 +162,8 @@ def test_the_known_ending_is_allowed_when_no_search_succeeds(vocabulary, monkeyp
 
 
 @pytest.mark.parametrize("name", ["a million items", "1,000 distinct", "a hard intersection", "12 pigeons in 11 holes"])
-def test_what_is_too_large_is_refused_with_its_limit(name):
+def test_what_is_too_large_is_refused_with_its_limit(name, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BUILD_WORK", 2_000_000)
     kind, source, _ = bounds.REFUSED[name]
     with pytest.raises(ConstraintError, match=r"limit.*\d"):
         kind(source)
