@@ -84,9 +84,10 @@ class Endings:
         known = self._known
         if root in known:
             return known[root]
-        if isinstance(root, Cat) and (head := known.get(root.head)) and (tail := known.get(root.tail)):
-            assert isinstance(head, Rope) and isinstance(tail, Rope)
-            return self._remember(root, join(head, tail), known)  # the usual new state
+        if isinstance(root, Cat):
+            head, tail = known.get(root.head), known.get(root.tail)
+            if isinstance(head, Rope) and isinstance(tail, Rope):  # the usual new state
+                return self._remember(root, join(head, tail), known)
         running = {root: self._search(root)}  # in order, so also the stack
         provisional: set[Term] = set()  # these lie on a cycle, so their answers hold only within this search
         term, answer = root, None

@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from minigen.automata.boolean import without_length
@@ -142,9 +142,8 @@ class Lexemes:
         return Walk(frozenset([Block(ids)] if ids else ()), tuple(exits)) if ids or exits else NO_WALK
 
     def _walk_columns(self, lexeme: Term, trie: Trie) -> Walk:
-        if walk := self._costly.get((lexeme, trie)):
-            return walk
-        return self._keep((lexeme, trie), *self.columns.run(lexeme, self._cut(trie), self._need))
+        key = (lexeme, trie, "by columns")
+        return self._costly.get(key) or self._keep(key, *self.columns.run(lexeme, self._cut(trie), self._need))
 
     def _keep(self, key: Hashable, groups: dict[Need, int], exits: Cut) -> Walk:
         """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""

@@ -5,22 +5,27 @@ the rest of it. So an answer that has begun can always be finished, whichever se
 """
 
 import functools
+import math
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Self
 
+from minigen.automata.boolean import as_length, length
 from minigen.automata.endings import ANY_BYTES, Endings
 from minigen.automata.lexemes import Block
 from minigen.automata.limits import Recent, within_build_limit
 from minigen.automata.ropes import NO_TEXT, Rope
+from minigen.automata.spelling import QUOTE, Spelled, Style, spelled
 from minigen.automata.walks import Walker
 from minigen.core.memo import allowance, memo, meter
-from minigen.core.terms import EMPTY, EPSILON, Cat, Or, Term, cat, derive
+from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Cat, Or, Repeat, Term, cat, derive
 from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
 
 MASK_CACHE_BYTES = 16 << 20
+NOT_PLAIN = re.compile(r'[\x00-\x1f"\\\ufffd]')  # escapes, and what stands for half a character
 
 
 class State:
@@ -86,7 +91,7 @@ class Masker:
         if token in self.eos_ids:
             return FINISHED if state.term.nullable else None
         text = self.texts[token] if 0 <= token < len(self.texts) else b""
-        term = follow_quickly(state.term, text) if text else EMPTY
+        term = (_counted_down(state.term, text) or follow_quickly(state.term, text)) if text else EMPTY
         if term is EMPTY:
             return None
         if not term.nullable and state.ending.starts_with(text):
@@ -96,7 +101,7 @@ class Masker:
 
     def mask(self, state: State, with_repeats: bool = False) -> bytes:
         """`with_repeats` leaves the suspects unchecked."""
-        recipe = self._recipe(state.term, with_repeats)
+        recipe = self._recipe(self._with_far_limits_cut(state.term), with_repeats)
         mask = self._masks.get(recipe) or self._masks.put(recipe, self._build(*recipe), len(self.texts))
         toward_ending = self.root.along(state.ending.pieces())
         if all(map(mask.__getitem__, toward_ending)):
@@ -127,6 +132,14 @@ class Masker:
         for token in self.root.along(state.ending.pieces()):
             flags[token] = passes(token)
         return bytes(_set(flags, self.eos_ids, complete))
+
+    def _with_far_limits_cut(self, term: Term) -> Term:
+        """No token reaches a distant limit on a string's length, so all such states can share one mask."""
+        reach = self.walker.lexemes.longest + 1
+        string = _free_string(term)
+        if not string or string.limit.high < reach or (string.limit.low <= reach and string.limit.high == math.inf):
+            return term
+        return string.within(min(string.limit.low, reach), math.inf)
 
     @memo
     def _recipe(self, term: Term, with_repeats: bool) -> Recipe:
@@ -159,6 +172,35 @@ def _set(flags: bytearray, tokens: Iterable[int], value: int) -> bytearray:
     for token in tokens:
         flags[token] = value
     return flags
+
+
+class FreeString(NamedTuple):
+    """A state inside a string that is limited only in length, which is where answers spend most of their tokens."""
+
+    limit: Repeat
+    style: Style
+    tail: Term
+
+    def within(self, low: int, high: float) -> Term:
+        return cat(spelled(length(low, high), self.style), self.tail)
+
+
+def _free_string(term: Term) -> FreeString | None:
+    head, tail = (term.head, term.tail) if isinstance(term, Cat) else (term, EPSILON)
+    if isinstance(head, Spelled) and head.closer is QUOTE and (limit := as_length(head.text)):
+        return FreeString(limit, head.style, tail)
+    return None
+
+
+def _counted_down(term: Term, text: bytes) -> Term | None:
+    """Plain letters in a free string only change its counters, so they need no state each."""
+    string = _free_string(term)
+    letters = text.decode(errors="replace") if string else ""
+    if not string or NOT_PLAIN.search(letters):
+        return None
+    if string.limit is ANYTHING:
+        return term
+    return string.within(max(string.limit.low - len(letters), 0), string.limit.high - len(letters))
 
 
 def follow_quickly(term: Term, text: bytes) -> Term:

@@ -96,13 +96,15 @@ class Calls:
             if error:
                 raise error
             return result
-        if key not in self._tasks:
-            with contextlib.suppress(Interruption, RecursionError):  # a new thread also has an empty stack
-                return self._in_place(function)
+        if self._tasks and key in self._tasks:
+            raise NotReady
+        try:
+            return self._in_place(function)
+        except (Interruption, RecursionError):  # a new thread also has an empty stack
             task = Task(function)
             task.start()
             self._tasks[key] = task
-        raise NotReady
+            raise NotReady from None
 
     def ready(self) -> bool:
         for key, task in list(self._tasks.items()):

@@ -83,7 +83,7 @@ class Walker:
 def _splits(term: Term) -> list[tuple[Term, Term, frozenset[int]]]:
     """Like `fronts`, with the bytes that each may start with. It makes no new terms, and opens a last part."""
     found = []
-    waiting, seen = [term], {EPSILON}
+    waiting, seen = [term], set[Term]([EPSILON])
     while waiting:
         if (term := waiting.pop()) in seen:
             continue

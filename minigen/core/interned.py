@@ -20,8 +20,8 @@ class Registry:
     def find(self, cls: type, fields: tuple[Any, ...]) -> Any:
         slots, slot = self.slots, hash((cls, fields))
         while reference := slots.get(slot):
-            known = reference()
-            if type(known) is cls and known.fields == fields:
+            known: Any = reference()
+            if known.__class__ is cls and known.fields == fields:
                 return known
             slot += 1  # equal hashes, as -1 and -2 have, take the slots that follow
         return None

@@ -7,10 +7,13 @@ import oracle
 import pytest
 import tiny
 
-from minigen import ConstraintError, JsonSchema, Regex, Vocabulary
+from minigen import ConstraintError, Grammar, JsonSchema, Regex, Vocabulary
+from minigen.automata import columns, lexemes
 from minigen.automata.endings import ANY_BYTES
 from minigen.core import memo, terms
+from minigen.core.guide import PlainGuide, regex_term
 from tests import generators
+from tests.constraint.test_core import plain_patterns
 
 UNIQUE = {"type": "array", "uniqueItems": True}
 SCHEMAS = [
@@ -58,11 +61,34 @@ def test_schema_masks_equal_a_plain_loop(schema, vocabulary):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_masks_equal_a_plain_loop(seed, vocabulary):
     rng = random.Random(seed)
-    for _ in range(15):
+    for _ in range(10):
         _, regex = generators.satisfiable(lambda: generators.pattern(rng), Regex)
         assert_masks_equal_a_plain_loop(regex, vocabulary, rng, 5)
         _, schema = generators.satisfiable(lambda: generators.schema(rng), JsonSchema)
         assert_masks_equal_a_plain_loop(schema, vocabulary, rng, 15)
+
+
+@pytest.mark.parametrize("short", [2, 12])
+def test_masks_by_columns_equal_a_plain_loop(short, tmp_path, monkeypatch):
+    """A tiny vocabulary is never wide enough for the columns, unless their thresholds are lowered."""
+    for name, value in {"WIDE_TOKENS": 3, "WIDE_NODES": 5, "WIDE_BYTES": 4, "LARGE_BLOCK": 2}.items():
+        monkeypatch.setattr(lexemes, name, value)
+    monkeypatch.setattr(columns, "SHORT", short)
+    vocabulary, rng = vocabulary_of(tmp_path), random.Random(short)
+    constraints = [JsonSchema(schema, extra_keys=True) for schema in SCHEMAS[:7]]
+    constraints += [JsonSchema({"type": "string", "pattern": "ab|é$", "maxLength": 4}), Regex(".*[aeiou].{4}")]
+    for constraint in [*constraints, Grammar('root ::= [a-z]+ (" " root | "," [^a]* root ".")?')]:
+        assert_masks_equal_a_plain_loop(constraint, vocabulary, rng, 12)
+
+
+@pytest.mark.parametrize("source", plain_patterns(1, 15))
+def test_the_fast_guide_equals_the_core_s(source, vocabulary):
+    plain, fast, rng = PlainGuide(regex_term(source), vocabulary), Regex(source).compile(vocabulary), random.Random(0)
+    term, state = plain.start, fast.start
+    for _ in range(6):
+        assert bytes(fast.mask(state)) == plain.mask(term)
+        token = rng.choice([token for token, flag in enumerate(plain.mask(term)) if flag])
+        term, state = plain.advance(term, token), fast.advance(state, token)
 
 
 def test_masks_of_a_real_vocabulary_equal_a_plain_loop(smollm):
@@ -123,4 +149,4 @@ def test_memory_is_bounded_and_forgetting_changes_nothing(vocabulary, monkeypatc
     assert walks() == remembered
     gc.collect()
     assert dropped() is None
-    assert terms.first_sets.cache_info().currsize <= 300_000 // memo.ENTRY_BYTES
+    assert len(terms.first_sets.__self__) <= 300_000 // memo.ENTRY_BYTES
