@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from minigen import files
 from minigen.cli import options, results
+from minigen.engine.engine import Engine
 from minigen.engine.job import Job
 from minigen.engine.request import Request, Result
 from minigen.errors import MinigenError, RequestError
@@ -42,13 +43,8 @@ class Entry(NamedTuple):
 class Report:
     """Writes results, judges those of earlier runs, and keeps the progress bar."""
 
-    def __init__(self, arguments: Namespace, flags: dict[str, Any], output: TextIO, total: int | None) -> None:
-        model = os.path.realpath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
-        given = {name: getattr(arguments, name) for name in ("revision", "dtype", "extra_keys")}
-        given["whitespace"] = arguments.whitespace if arguments.whitespace != "flexible" else None
-        given = {name: value for name, value in given.items() if value} | flags
-        self.settings = {"model": model} | {name: _shortened(value) for name, value in given.items()}
-        self.output, self.retries = output, arguments.retry_failed
+    def __init__(self, output: TextIO, earlier: results.Index, settings: dict[str, Any], total: int | None) -> None:
+        self.output, self.earlier, self.settings = output, earlier, settings
         self.failed = self.outdated = 0
         self.warnings: set[str] = set()
         layout = "{bar:30} {n}/{total} done{postfix} [{elapsed}<{remaining}]" if total else "{n} done{postfix}"
@@ -64,14 +60,16 @@ class Report:
             print(text, file=self.output, flush=True)
         self.count(failed=result.error is not None)
 
-    def skips(self, entry: Entry, earlier: list[results.Earlier]) -> bool:
+    def skips(self, entry: Entry, retry_failed: bool) -> bool:
         """Whether an earlier result stands for this line. Each stands for one line, as lines may be equal."""
+        identity = json.dumps(entry.id)
+        earlier = self.earlier.get((identity, entry.request_hash)) or self.earlier.get((identity, None))
         if not earlier:
             return False
         now = _defaults_for(entry, self.settings)
         best = min(reversed(earlier), key=lambda result: (result.failed, result.settings != now))
         earlier.remove(best)
-        if best.failed and self.retries:
+        if best.failed and retry_failed:
             return False
         if best.failed:
             self.warn("some lines failed in an earlier run; --retry-failed runs them again")
@@ -105,7 +103,16 @@ def run(arguments: Namespace) -> int:
     _request({"prompt": "a check of the flags"} | flags, arguments)
     can_reread = arguments.input != "-" and (os.path.isfile(arguments.input) or not os.path.exists(arguments.input))
     total = sum(1 for _ in _lines(arguments.input)) if can_reread else None
-    output, earlier = results.open_for_one_run(arguments.output) if arguments.output else (sys.stdout, {})
+    with results.opened(arguments.output) as (output, earlier):
+        engine = options.load_engine(arguments)
+        options.advise_on_blas()
+        report = Report(output, earlier, _settings(arguments, flags), total)
+        with report.bar:
+            _run_lines(engine, arguments, flags, report, is_pipe=not can_reread)
+    return 1 if report.failed or report.outdated else 0
+
+
+def _run_lines(engine: Engine, arguments: Namespace, flags: dict[str, Any], report: Report, is_pipe: bool) -> None:
     running: dict[Job, Entry] = {}
 
     def step() -> None:
@@ -116,33 +123,23 @@ def run(arguments: Namespace) -> int:
 
     def step_while_input_lags() -> bool:
         """A pipe's writer may be waiting for the results so far."""
-        if busy := bool(running) and not can_reread:
+        if busy := bool(running) and is_pipe:
             step()
         return busy
 
-    with output if arguments.output else contextlib.nullcontext():
-        engine = options.load_engine(arguments)
-        options.advise_on_blas()
-        report = Report(arguments, flags, output, total)
-        with report.bar:
-            entries = itertools.starmap(_entry, _lines(arguments.input))
-            for entry in _read_ahead(entries, step_while_input_lags):
-                identity = json.dumps(entry.id)
-                if report.skips(
-                    entry, earlier.get((identity, entry.request_hash)) or earlier.get((identity, None), [])
-                ):
-                    continue
-                try:
-                    if entry.error:
-                        raise RequestError(entry.error)
-                    running[engine.submit(_request(_defaults_for(entry, flags) | entry.fields, arguments))] = entry
-                except Exception as error:  # whatever one line causes is that line's result
-                    report.write(entry, Result("", None, [], "error", f"line {entry.line}: {error}"))
-                while len(running) > arguments.max_batch:
-                    step()
-            while running:
-                step()
-    return 1 if report.failed or report.outdated else 0
+    for entry in _read_ahead(itertools.starmap(_entry, _lines(arguments.input)), step_while_input_lags):
+        if report.skips(entry, arguments.retry_failed):
+            continue
+        try:
+            if entry.error:
+                raise RequestError(entry.error)
+            running[engine.submit(_request(_defaults_for(entry, flags) | entry.fields, arguments))] = entry
+        except Exception as error:  # whatever one line causes is that line's result
+            report.write(entry, Result("", None, [], "error", f"line {entry.line}: {error}"))
+        while len(running) > arguments.max_batch:
+            step()
+    while running:
+        step()
 
 
 def _read_ahead(entries: Iterator[Entry], meanwhile: Callable[[], bool]) -> Iterator[Entry]:
@@ -222,9 +219,16 @@ def _request(fields: dict[str, Any], arguments: Namespace) -> Request:
     return Request(prompt, **options.options_from(fields, arguments))
 
 
-def _shortened(value: Any) -> Any:
-    text = json.dumps(value)
-    return value if len(text) <= 60 else f"sha256:{_digest(text)}"
+def _settings(arguments: Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    """The model, and each flag that can change an answer and is not at its default. A long value becomes its hash."""
+    settings = {name: value for name in ("revision", "dtype", "extra_keys") if (value := getattr(arguments, name))}
+    if arguments.whitespace != "flexible":
+        settings["whitespace"] = arguments.whitespace
+    for name, value in flags.items():
+        text = json.dumps(value)
+        settings[name] = value if len(text) <= 60 else f"sha256:{_digest(text)}"
+    is_folder = os.path.isdir(arguments.model)
+    return {"model": os.path.realpath(arguments.model) if is_folder else arguments.model} | settings
 
 
 def _digest(text: str) -> str:

@@ -1,8 +1,11 @@
 """The results of `minigen batch`: one JSON object a line, only ever appended, so that a run can be resumed."""
 
+import contextlib
 import fcntl
 import json
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from minigen.errors import MinigenError
@@ -18,16 +21,18 @@ class Earlier(NamedTuple):
 Index = dict[tuple[str, str | None], list[Earlier]]  # by the id, as JSON, and the request's hash
 
 
-def open_for_one_run(name: str) -> tuple[TextIO, Index]:
-    """The file, to append to, and the results that it holds. It stays locked until it is closed."""
-    output = open(name, "a", encoding="utf-8")  # noqa: SIM115
-    if not os.path.isfile(name):  # a pipe or a device
-        return output, {}
-    try:
-        fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise MinigenError(f"another run is writing to {name}; wait for it, or choose another --output") from None
-    return output, _read(name)
+@contextlib.contextmanager
+def opened(name: str | None) -> Iterator[tuple[TextIO, Index]]:
+    """Where results go, and those that are there already. A file stays locked against other runs."""
+    with open(name, "a", encoding="utf-8") if name else contextlib.nullcontext(sys.stdout) as output:
+        if not (name and os.path.isfile(name)):  # a pipe or a device
+            yield output, {}
+            return
+        try:
+            fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MinigenError(f"another run is writing to {name}; wait for it, or choose another --output") from None
+        yield output, _read(name)
 
 
 def _read(name: str) -> Index:
