@@ -148,8 +148,10 @@ def beside_a_neighbour(engine, requests):
 
 def answer(engine, name, cases):
     built = [timed(kind, source) for kind, source, _ in cases]
-    requests = [
-        minigen.Request([5], constraint=constraint, max_tokens=max_tokens, temperature=3, top_k=50, seed=1)
+    requests = [  # sampling takes most of a tiny model's step, so long answers are greedy
+        minigen.Request(
+            [5], constraint=constraint, max_tokens=max_tokens, temperature=3 if max_tokens < 500 else 0, seed=1
+        )
         for (constraint, _), (_, _, max_tokens) in zip(built, cases)
     ]
     (results, longest), total = timed(beside_a_neighbour, engine, requests)

@@ -3,6 +3,7 @@
     python tools/conformance.py FOLDER [--tokenizer tokenizer.json] [--verbose]
     python tools/conformance.py FOLDER --walks 3          random paths through the masks, checked by jsonschema
     python tools/conformance.py FOLDER --budgets 24 48    answers of a random model, checked by jsonschema
+    python tools/conformance.py FOLDER --grammars         the same for GBNF files, checked by tools/gbnf.py
 
 A schema passes if each valid example can be written token by token under the masks, and no invalid one can.
 Refusing a schema that has only invalid examples passes too.
@@ -21,6 +22,7 @@ from pathlib import Path
 import minigen
 
 # isort: split
+import gbnf
 import oracle
 import tiny
 import tokenizers
@@ -175,6 +177,27 @@ def generate(arguments):
     return any(outcome == "invalid" for _, outcome in counts)
 
 
+def grammars(arguments):
+    path, encoder, eos = open_tokenizer(arguments)
+    with tempfile.TemporaryDirectory() as folder:
+        real = {"tokenizer": json.loads(Path(path).read_bytes()), "vocab_size": encoder.get_vocab_size()}
+        engine = minigen.load(tiny.write_model(folder, **real, eos_token_id=eos))
+    rng, failures = random.Random(0), 0
+    for file in sorted(Path(arguments.folder).rglob("*.gbnf")):
+        source = file.read_text(encoding="utf-8")
+        grammar, reference, counts = minigen.Grammar(source), gbnf.Reference(source), Counter()
+        counts.update("matched" if grammar.matches(reference.derive(rng)) else "MISSED" for _ in range(200))
+        for budget in arguments.budgets or range(1, 41, 3):
+            try:
+                result = engine.generate("?", constraint=grammar, max_tokens=budget, temperature=3, seed=budget)
+                counts["valid" if len(result.tokens) <= budget and reference.matches(result.text) else "INVALID"] += 1
+            except minigen.RequestError:
+                counts["budgets too small"] += 1
+        print(file.name, dict(counts), flush=True)
+        failures += counts["MISSED"] + counts["INVALID"]
+    return failures
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder")
@@ -182,5 +205,7 @@ if __name__ == "__main__":
     parser.add_argument("--walks", type=int, default=0)
     parser.add_argument("--budgets", type=int, nargs="+", default=[])
     parser.add_argument("--verbose", action="store_true", help="name each schema that does not pass")
+    parser.add_argument("--grammars", action="store_true")
     parsed = parser.parse_args()
-    sys.exit(bool(generate(parsed) if parsed.walks or parsed.budgets else score(parsed)))
+    run = generate if parsed.walks or parsed.budgets else score
+    sys.exit(bool(grammars(parsed) if parsed.grammars else run(parsed)))

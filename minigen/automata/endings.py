@@ -180,10 +180,13 @@ class Endings:
         return failure
 
     def _word(self, term: Words) -> Found:
-        for word in sorted(term.options, key=lambda word: (len(word), word)):
-            text = usual_bytes(word, self.style) if self.style else word.encode("latin-1")
-            if self.alphabet.issuperset(text):
-                return rope_of(text, len(word))
+        words = sorted(term.options, key=len)
+        meter.work(10 * len(words))
+        for _, equally_long in itertools.groupby(words, key=len):
+            for word in sorted(equally_long):
+                text = usual_bytes(word, self.style) if self.style else word.encode("latin-1")
+                if self.alphabet.issuperset(text):
+                    return rope_of(text, len(word))
         return DEAD
 
     @memo

@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from minigen.automata.boolean import without_length
@@ -97,7 +97,7 @@ class Lexemes:
     def _is_large(self, trie: Trie) -> bool:
         return not isinstance(trie.spans, Cut) and trie.size() > WIDE_TOKENS
 
-    def _walk_words(self, words: list[bytes], trie: Trie) -> Walk:
+    def _walk_words(self, words: Iterable[bytes], trie: Trie) -> Walk:
         """Most lexemes are keys and punctuation, which are paths in the trie and need no derivatives."""
         ids: set[tuple[int, ...]] = set()
         exits = []
@@ -204,13 +204,13 @@ class WideTrie(Trie):
     __slots__ = ()
 
 
-def words_in(lexeme: Term) -> list[bytes] | None:
+def words_in(lexeme: Term) -> Iterable[bytes] | None:
     """A lexeme's matches, if it is a plain list."""
     if isinstance(lexeme, Words):
-        return [word.encode("latin-1") for word in lexeme.options]
+        return (word.encode("latin-1") for word in lexeme.options)
     if isinstance(lexeme, Spelled) and isinstance(lexeme.text, Words) and lexeme.style is not Style.JSON_ANY_ESCAPE:
         closer = b'"' if lexeme.closer is QUOTE else b""
-        return [usual_bytes(word, lexeme.style) + closer for word in lexeme.text.options]
+        return (usual_bytes(word, lexeme.style) + closer for word in lexeme.text.options)
     return None
 
 

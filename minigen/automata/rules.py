@@ -124,7 +124,7 @@ class Rules:
             return {term.name: depth}
         found: dict[str, int] = {}
         for part in _parts(term):
-            for name, nested in self._leading(part, depth if isinstance(term, Or) else depth + 1).items():
+            for name, nested in self._leading(part, depth + 1).items():
                 found[name] = max(nested, found.get(name, 0))
             if isinstance(term, Cat) and self._size(part) > 0:
                 break

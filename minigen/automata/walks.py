@@ -100,7 +100,7 @@ def _splits(term: Term) -> list[tuple[Term, Term, frozenset[int]]]:
         else:
             found.append((term, EPSILON))
     allowance.spend(100 * len(seen))
-    return [(head, tail, first_bytes(head)) for head, tail in found]
+    return [(head, tail, first_bytes(head.looser() if isinstance(head, Guarded) else head)) for head, tail in found]
 
 
 @tabled

@@ -11,7 +11,7 @@ from minigen.constraint.text import Choice, Grammar, Regex
 __all__ = ["Choice", "Constraint", "Grammar", "Regex", "from_json"]
 
 CACHE_BYTES = 32 << 20
-BYTES_PER_CHARACTER = 100  # of the source, as a rule; a pattern's terms take more, and a list of words less
+BYTES_PER_CHARACTER = 25  # of the source; a pattern or a grammar has a term for each, and takes 16 times that
 TEXT_KINDS = {"regex": Regex, "choice": Choice, "grammar": Grammar}
 
 _recent: Recent[Constraint[Any]] = Recent(CACHE_BYTES)
@@ -27,7 +27,8 @@ def from_json(kind: str, source: str, extra_keys: bool = False, whitespace: Any 
         constraint = TEXT_KINDS[kind](value)
     else:
         constraint = json_schema.JsonSchema(value, extra_keys=extra_keys, whitespace=whitespace)
-    return _recent.put(key, constraint, 10_000 + BYTES_PER_CHARACTER * len(source))
+    size = BYTES_PER_CHARACTER * len(source) * (16 if kind in ("regex", "grammar") else 1)
+    return _recent.put(key, constraint, 10_000 + size)
 
 
 def JsonSchema(schema: Any, **settings: Any) -> Constraint[Any]:

@@ -18,7 +18,7 @@ from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, exactly, follo
 from minigen.schema import intent, unique
 from minigen.schema.formulas import FALSE, TRUE, Formula, conjuncts, facts, fold, without_doubts
 from minigen.schema.layout import KeyFits, Layout, array_layout, demanded, object_layouts, wants_only_more
-from minigen.schema.logic import TYPES, Case, Key, Subschema, view
+from minigen.schema.logic import TYPES, AtLeast, Case, Declares, Key, Member, Subschema, view
 from minigen.schema.numbers import number_term
 from minigen.schema.strings import string_term
 
@@ -99,13 +99,25 @@ class Value(Lazy):
         return any_of(self.scalars, *containers)
 
     def attempts(self) -> Iterator[Term]:
-        """A search would follow a recursive schema down to the last level, so it first looks for a shallow value."""
         options = self.options
+        empty = [text for text, rules in ((b"[]", self.array), (b"{}", self.object)) if _allows_no_members(rules)]
+        if empty:  # nothing is shorter, and a layout is spared for a value that may never be written
+            yield any_of(self.scalars, exactly(*empty))
         may_recur = any(isinstance(fact, Subschema) and fact.has_ref for fact, _ in facts(self.schema))
+        # A search would follow a recursive schema down to the last level, so it first looks for a shallow value.
         for levels in SHALLOW_TRIES if may_recur and options.depth >= SHALLOW_FROM_DEPTH else ():
             if options.max_depth - levels > options.depth:
                 yield value_term(self.schema, options._replace(depth=options.max_depth - levels))
         yield from super().attempts()
+
+
+def _allows_no_members(formula: Formula) -> bool:
+    def verdict(fact: Formula, holds: bool) -> bool:
+        if isinstance(fact, Member | AtLeast):
+            return fact.at_end == holds
+        return holds and (isinstance(fact, Declares) or fact is unique.UNIQUE)
+
+    return fold(formula, verdict, lambda *parts: all(parts), lambda *parts: any(parts))
 
 
 class Members(Lazy):

@@ -81,6 +81,7 @@ def test_syntax(source, accepted, rejected):
         ('root ::= "a" root "a" | "b" root "b" | ""', "ab" * 40 + "ba" * 40),
         ("root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(2000)) + 'r2000 ::= "b"', "a" * 99),
         ("root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}+\n" for n in range(45)) + 'r45 ::= "a" root?', "aa"),
+        ("root ::= r0\n" + "".join(f'r{n} ::= r{n + 1} | "b"\n' for n in range(49)) + 'r49 ::= "a" root?', "aa"),
     ],
     ids=lambda value: value[:25],
 )

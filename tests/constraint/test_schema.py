@@ -169,6 +169,8 @@ def test_edges(schema, accepted, rejected):
 
 
 def test_options():
+    negated = {"type": "object", "not": {"properties": {"b": STRING, "a": STRING}}}
+    assert JsonSchema(negated, extra_keys=True).matches('{"b":"","a":0}')
     assert JsonSchema(CAT, extra_keys=True).matches('{"kind":"cat","x":1}')
     assert JsonSchema("{}").matches(json.dumps({"a": [1, {}]}, indent=4))
     assert not JsonSchema(True, whitespace="compact").matches("[1, 2]")
