@@ -1,4 +1,4 @@
-"""Compare minigen with mlx-lm on one model, in float32: the logits of a prompt, and the greedy tokens after it.
+"""Compare minigen with mlx-lm on one model, in float32: a prompt's logits, and the greedy tokens after it.
 
     python tools/parity.py MODEL [--tokens 64] [--prompt TEXT]
 
@@ -18,18 +18,15 @@ import peer
 import mlx.core as mx
 
 import minigen
-from minigen.model.cache import KVCache
-from minigen.model.llama import Row
 
 
 def compare(engine, model, prompt, count):
     """The largest difference in the prompt's logits, the largest logit, and each side's greedy tokens."""
     reference = peer.load(model, mx.float32)
     expected = reference(mx.array([prompt]))[0]
-    logits = engine._batch.model([Row(prompt, 0, KVCache(len(prompt), len(prompt)), len(prompt))])
     theirs = list(peer.tokens(reference, prompt, count, engine.vocabulary.eos_ids))
     ours = engine.generate(prompt, max_tokens=count).tokens
-    return mx.abs(logits - expected).max().item(), mx.abs(expected).max().item(), ours, theirs
+    return mx.abs(engine.logits(prompt) - expected).max().item(), mx.abs(expected).max().item(), ours, theirs
 
 
 def main():
@@ -42,7 +39,7 @@ def main():
         engine = minigen.load(arguments.model, dtype="float32")
     except minigen.MinigenError as error:
         sys.exit(str(error))
-    prompt, _ = engine._encode(minigen.Request(arguments.prompt), None)
+    prompt = engine.tokenize(arguments.prompt)
     difference, scale, ours, theirs = compare(engine, arguments.model, prompt, arguments.tokens)
     print(f"logits over {len(prompt)} prompt tokens: largest difference {difference:.2e}, largest value {scale:.1f}")
     print(f"greedy tokens: the same {len(ours)}" if ours == theirs else f"greedy tokens differ:\n{ours}\n{theirs}")

@@ -40,9 +40,13 @@ def byte_letters():
     return {byte: chr(byte) for byte in printable} | {byte: chr(256 + n) for n, byte in enumerate(others)}
 
 
-def tokenizer_json(kind="byte-level", missing=b"", size=0):
-    """Ids 0 and 1 are <s> and </s>. `missing` bytes get no token, and `size` pads with made-up words."""
-    words = WORDS + [f"w{number}" for number in range(size - len(WORDS) - 258)]
+def tokenizer_json(kind="byte-level", missing=b"", size=0, added=None, more=()):
+    """Ids 0 and 1 are <s> and </s>. `missing` bytes get no token, and `size` pads with made-up words.
+
+    `added` maps the text of each added token to whether it is special, and `more` are further ordinary tokens.
+    """
+    added = {"<s>": True, "</s>": True} | (added or {})
+    words = [*WORDS, *more] + [f"w{number}" for number in range(size - len(WORDS) - 258)]
     if kind == "byte-level":
         letters = byte_letters()
         texts = [bytes([byte]) for byte in range(256) if byte not in missing] + [word.encode() for word in words]
@@ -57,13 +61,13 @@ def tokenizer_json(kind="byte-level", missing=b"", size=0):
         steps += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
         normalizer = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}
         parts = {"normalizer": normalizer, "pre_tokenizer": None, "decoder": {"type": "Sequence", "decoders": steps}}
-    vocab = {piece: token for token, piece in enumerate(["<s>", "</s>", *pieces])}
+    vocab = {piece: token for token, piece in enumerate(["<s>", "</s>", *pieces, *list(added)[2:]])}
     byte_fallback = kind != "byte-level" and not missing  # with this set, tokenizers 1.x insists on all 256 bytes
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     return parts | {
         "version": "1.0",
-        "added_tokens": [{"id": n, "content": text, "special": True} | flags for n, text in enumerate(["<s>", "</s>"])],
+        "added_tokens": [{"id": vocab[text], "content": text, "special": added[text]} | flags for text in added],
         "post_processor": {
             "type": "TemplateProcessing",
             "single": single,
@@ -83,6 +87,8 @@ def random_weights(config, seed):
         shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
     attention = {"q": (q_size, hidden), "k": (kv_size, hidden), "v": (kv_size, hidden), "o": (hidden, q_size)}
     mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    if kind == "granitemoehybrid":
+        mlp = {}
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
         for norm in ("input_layernorm", "post_attention_layernorm"):
             shapes[f"{layer}.{norm}.weight"] = (hidden,)
@@ -92,6 +98,9 @@ def random_weights(config, seed):
                 shapes[f"{layer}.self_attn.{name}_proj.bias"] = shape[:1]
             if kind == "qwen3" and name in "qk":
                 shapes[f"{layer}.self_attn.{name}_norm.weight"] = (head_dim,)
+        if not mlp:
+            shapes[f"{layer}.shared_mlp.input_linear.weight"] = (2 * inner, hidden)
+            shapes[f"{layer}.shared_mlp.output_linear.weight"] = (hidden, inner)
         for name, shape in mlp.items():
             shapes[f"{layer}.mlp.{name}_proj.weight"] = shape
             if config.get("mlp_bias"):
@@ -128,7 +137,7 @@ def save(weights, path):
     safetensors.serialize_file(specs, str(path))
 
 
-def write_model(folder, tokenizer=None, shards=1, seed=0, dtype=mx.float32, edit=None, **settings):
+def write_model(folder, tokenizer=None, shards=1, seed=0, dtype=mx.float32, edit=None, template=TEMPLATE, **settings):
     """Write a whole checkpoint. `settings` go into config.json, and `edit` may change the weights first."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -145,7 +154,7 @@ def write_model(folder, tokenizer=None, shards=1, seed=0, dtype=mx.float32, edit
     for file in files:
         save({name: array for name, array in weights.items() if homes[name] == file}, folder / file)
     documents = {"config.json": config, "tokenizer.json": tokenizer}
-    documents["tokenizer_config.json"] = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    documents["tokenizer_config.json"] = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     if shards > 1:
         documents["model.safetensors.index.json"] = {"weight_map": homes}
     for name, document in documents.items():

@@ -41,10 +41,13 @@ def apply_masks(scores: mx.array, draws: Sequence[Draw]) -> mx.array:
     """A forbidden token scores minus infinity, so nothing that follows can choose it."""
     if all(draw.mask is None for draw in draws):
         return scores
-    everything = b"\1" * scores.shape[1]
-    joined = b"".join(draw.mask or everything for draw in draws)
-    allowed = mx.array(memoryview(joined).cast("?")).reshape(scores.shape)  # type: ignore[arg-type]
-    return mx.where(allowed, scores, -mx.inf)
+    size = scores.shape[1]
+    everything = b"\1" * size
+    masks = [draw.mask or everything for draw in draws]
+    distinct = {id(mask): mask for mask in masks}  # rows often share a mask, which is then sent to the device once
+    table = mx.array(memoryview(b"".join(distinct.values())).cast("?")).reshape(-1, size)  # type: ignore[arg-type]
+    rows = mx.array([list(distinct).index(id(mask)) for mask in masks])
+    return mx.where(table[rows], scores, -mx.inf)
 
 
 def sample(scores: mx.array, draws: Sequence[Draw]) -> mx.array:

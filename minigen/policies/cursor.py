@@ -29,7 +29,7 @@ class Cursor(NamedTuple):
     string_start: int | None = None
     in_key: bool = False  # from an object's brace or comma to the colon
     escaped: int = -1  # the offset of the byte after the last backslash
-    last_prose: int = -1  # the last offset at which the model was free to write any words
+    last_prose: int = -1  # an offset in the last string in which the model was free to write any words
     end: int | None = None  # of the outermost array or object, once it has closed
 
     def advance(self, text: bytes | bytearray, start: int) -> "Cursor":
@@ -60,6 +60,12 @@ class Cursor(NamedTuple):
             written = text[start : offset - 1].rstrip()
             last = Item(last, compact(written), start + len(written), is_prose=self.last_prose >= start)
         return self._replace(frames=(*self.frames[:-1], Frame(is_array, offset, last)), in_key=not is_array)
+
+    def may_become_prose(self) -> bool:
+        """Whether this is a string value in an array, and not yet known to be free text."""
+        if self.string_start is None or self.in_key or self.last_prose >= self.string_start:
+            return False
+        return any(frame.is_array for frame in self.frames)
 
     def arrays(self) -> list[tuple[int, Item]]:
         """For each open array that has an item, outermost first: where its next one began, and its last."""

@@ -56,7 +56,7 @@ class Reading(Policy):
                 break
             place = following
         cursor = place.cursor
-        if cursor and cursor.string_start is not None and not cursor.in_key and self.guide.is_prose(point.state):
+        if cursor and cursor.may_become_prose() and self.guide.is_prose(point.state):
             return place._replace(cursor=cursor._replace(last_prose=point.size))
         return place
 

@@ -5,8 +5,7 @@ import pytest
 import tiny
 
 import minigen
-from minigen.text.output import Output
-from minigen.text.tokenizer import Tokenizer
+from minigen.chat.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -19,25 +18,38 @@ def tokenizer_with(folder, files):
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
-def test_streamed_text_equals_the_tokenizers_own_decoding(kind, tmp_path):
+def test_bytes_equal_the_tokenizers_own_decoding(kind, tmp_path):
     tokenizer, rng = Tokenizer(tiny.write_model(tmp_path, tiny.tokenizer_json(kind)), 1000, 1000), random.Random(0)
+    pieces = tokenizer.vocabulary.tokens
     for _ in range(50):
-        ids = tokenizer.encode_text("".join(rng.choices([" ", "a", "é", "ß", "🦀", "😀", "\n", "山", "</s>"], k=8)))
-        output = Output((), tokenizer.vocabulary.strips_space)
-        for token in ids:
-            output.write(len(output.data), tokenizer.vocabulary.tokens[token])
-            output.release(len(output.data))
-        assert "".join(output.pieces) == tokenizer._encoder.decode(ids)
+        text = "".join(rng.choices([" ", "a", "é", "ß", "🦀", "😀", "\n", "山", "</s>"], k=8))
+        ids = tokenizer.encode_text(text)
+        decoded = b"".join(pieces[token] for token in ids).decode()
+        assert decoded.removeprefix(" " * tokenizer.vocabulary.strips_space) == tokenizer._encoder.decode(ids)
+        assert b"".join(pieces[token] for token in tokenizer.usual(text.encode())) == text.encode()
+
+
+def test_a_text_far_beyond_the_context_is_refused_after_a_little_of_it(tmp_path, monkeypatch):
+    tokenizer, encoded = tokenizer_with(tmp_path, {}), []
+    encode = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda text, **options: encoded.append(text) or encode(text, **options))
+    with pytest.raises(minigen.RequestError, match="far beyond"):
+        tokenizer.encode_text("word " * 1_400_000)
+    assert sum(map(len, encoded)) < 100_000
 
 
 def test_every_smollm_token_has_its_exact_bytes(smollm):
-    decode = smollm._tokenizer._encoder.decode
+    decode = smollm._prompter.tokenizer._encoder.decode
     assert all(text.decode(errors="replace") == decode([token]) for token, text in enumerate(smollm.vocabulary.tokens))
 
 
 def test_one_bos(tmp_path):
     tokenizer = tokenizer_with(tmp_path, {})
-    for ids in (tokenizer.encode_chat(HELLO), tokenizer.encode_text("hi"), tokenizer.encode_text("<s>hi")):
+    for ids in (
+        tokenizer.encode_chat(tokenizer.template.render(HELLO)),
+        tokenizer.encode_text("hi"),
+        tokenizer.encode_text("<s>hi"),
+    ):
         assert ids[0] == 0 and ids.count(0) == 1
 
 
@@ -59,8 +71,7 @@ def test_stored_truncation_is_ignored(tmp_path):
 def test_a_template_file_overrides_the_config(tmp_path):
     template = "{% generation %}{{ {'b': '<é', 'a': 1} | tojson }}{% endgeneration %}{{ eos_token }}{{ unknown }}"
     assert (
-        tokenizer_with(tmp_path, {"chat_template.jinja": template}).chat.render(HELLO, None)
-        == '{"b": "<é", "a": 1}</s>'
+        tokenizer_with(tmp_path, {"chat_template.jinja": template}).template.render(HELLO) == '{"b": "<é", "a": 1}</s>'
     )
 
 
@@ -69,7 +80,7 @@ def test_a_template_file_overrides_the_config(tmp_path):
 )
 def test_templates_run_in_a_sandbox(template, tmp_path):
     with pytest.raises(minigen.RequestError, match="chat template"):
-        tokenizer_with(tmp_path, {"chat_template.jinja": template}).encode_chat(HELLO)
+        tokenizer_with(tmp_path, {"chat_template.jinja": template}).template.render(HELLO)
 
 
 def test_without_a_template_a_string_is_continued(tmp_path):

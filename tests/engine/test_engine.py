@@ -12,6 +12,7 @@ import pytest
 
 import minigen
 from minigen import Choice, JsonSchema, Regex, Request, RequestError
+from minigen.automata.job_guide import NotReady
 from tests import generators
 from tests.scripted import PROMPT, scripted, writes
 
@@ -60,17 +61,46 @@ def explode(*_):
     raise ZeroDivisionError("boom")
 
 
-@pytest.mark.parametrize("stage", ["row", "forward", "draw", "accept"])
+@pytest.mark.parametrize("stage", ["row", "draw", "accept"])
 def test_a_row_that_raises_leaves_its_neighbours_running(stage, engine, alone):
     requests = [Request(prompt, constraint=LIST, max_tokens=20) for prompt in "abc"]
     jobs = [engine.submit(request) for request in requests]
     engine.step()
-    owner, name = {"row": (jobs[1], "row"), "forward": (jobs[1].cache, "write")}.get(stage, (jobs[1].answer, stage))
-    setattr(owner, name, explode)
+    setattr(jobs[1], stage, explode)
     first, failed, last = finish(engine, *jobs)
     assert (failed.finish_reason, failed.error) == ("error", "ZeroDivisionError: boom")
     assert failed.text and alone(requests[1]).text.startswith(failed.text)
     assert [first.text, last.text] == [alone(requests[0]).text, alone(requests[2]).text]
+
+
+@pytest.mark.parametrize("culprit", [1, None])
+def test_a_failure_on_the_device_fails_only_its_own_row(culprit, engine, alone, expects_fallback, tmp_path):
+    """The failure comes inside `eval`, after every cache has been made to depend on it. With no culprit it passes."""
+    requests = [Request(prompt, max_tokens=20, **ENDLESS) for prompt in "abc"]
+    jobs = [engine.submit(request) for request in requests]
+    for _ in range(3):
+        engine.step()
+    batch, embed, submit, failures = engine._batch, engine._batch.model.embed, engine._batch.submit, []
+
+    def unreadable(tokens):
+        mx.save(tmp_path / "zeros.npy", mx.zeros((5000, 64)))
+        lazy = mx.load(tmp_path / "zeros.npy")
+        (tmp_path / "zeros.npy").write_bytes(b"")
+        return embed(tokens) + lazy[0]
+
+    def failing(rows, *tokens):
+        is_guilty = not failures if culprit is None else any(row.cache is jobs[culprit].cache for row in rows)
+        failures.extend([len(rows)] * is_guilty)
+        batch.model.embed = unreadable if is_guilty else embed
+        logits = submit(rows, *tokens)
+        mx.eval(logits)
+        return logits
+
+    batch.submit = failing
+    results = finish(engine, *jobs)
+    assert failures == ([3] if culprit is None else [3, 1])
+    for index, (request, result) in enumerate(zip(requests, results)):
+        assert result.finish_reason == "error" if index == culprit else result.tokens == alone(request).tokens
 
 
 def random_request(rng):
@@ -108,11 +138,11 @@ def test_random_mixes_are_sound_isolated_and_contained(seed, folder, alone):
         if rng.random() < 0.15:
             engine.cancel(victim)
         elif rng.random() < 0.1:
-            victim.answer.accept = explode
+            victim.accept = explode
     for job, expected, is_valid in entries:
         [result] = finish(engine, job)
         if result.finish_reason in ("cancelled", "error"):
-            assert job.cancelled or job.answer.accept is explode
+            assert job.cancelled or job.accept is explode
         else:
             assert (result.tokens, result.text, result.finish_reason) == (
                 expected.tokens,
@@ -130,21 +160,25 @@ def test_requests_wait_in_order(folder):
         jobs = [engine.submit(Request([5] * 10, max_tokens=count, **ENDLESS)) for count in (15, 10, 1)]
         for index, job in enumerate(jobs):
             finish(engine, job)
-            assert not any(later.fed for later in jobs[index + 1 :]) or "kv_cache_bytes" in limit and index == 1
+            assert not any(later.prompt_read for later in jobs[index + 1 :]) or (
+                "kv_cache_bytes" in limit and index == 1
+            )
     with pytest.raises(RequestError, match="kv_cache_bytes"):
         engine.generate([5] * 10, max_tokens=21)
 
 
 def test_a_long_prompt_shares_steps_with_a_running_request(engine):
     running = engine.submit(Request("a", max_tokens=99, **ENDLESS))
-    engine.step()
+    engine._batch.limits = engine._batch.limits._replace(drafting=False)
+    for _ in range(2):
+        engine.step()
     engine._batch.step_tokens = 100
     long = engine.submit(Request([5] * 1000))
     for _ in range(5):
-        before = len(running.answer.tokens)
+        before = running.last.position
         engine.step()
-        assert len(running.answer.tokens) > before
-    assert len(long.fed) == 500
+        assert running.last.position > before
+    assert long.prompt_read == 500
 
 
 def test_prefix_reuse(folder, engine, alone):
@@ -158,7 +192,7 @@ def test_prefix_reuse(folder, engine, alone):
     small = minigen.load(folder, dtype="float32", prefix_cache_bytes=512 * 100)
     assert [small.generate(document, max_tokens=1).cached_tokens for _ in range(2)] == [0, 100]
     small.generate(document[::-1], max_tokens=1)
-    assert sum(entry.cache.nbytes for entry in small._batch.prefixes._entries) <= 512 * 100
+    assert sum(array.nbytes for entry in small._batch.prefixes.entries for array in entry.layers.values()) <= 512 * 100
 
 
 def test_drafts_save_passes(folder):
@@ -178,8 +212,9 @@ def test_stop_strings_match_across_tokens_and_are_never_shown(folder):
         "😀 E": "x the ab the abc ß ",
         "more!": "x the ab the abc ß 😀 END more",
     }.items():
-        stream = engine.stream(PROMPT, stop=stop)
+        stream = engine.stream(PROMPT, stop=stop, logprobs=0)
         assert "".join(stream) == stream.result.text == expected and stream.result.finish_reason == "stop"
+        assert b"".join(engine.vocabulary.tokens[entry.token] for entry in stream.result.logprobs).decode() == expected
 
 
 def test_a_leading_space_is_dropped_except_when_continuing_text(piece_folder):
@@ -202,8 +237,8 @@ def test_closing_or_dropping_a_stream_cancels_it(engine):
 
 def test_threads_share_a_batch(engine, alone):
     requests = [Request(f"p{n}", constraint=LIST if n % 2 else None, max_tokens=60, seed=n, top_k=9) for n in range(12)]
-    sizes, run = [], engine._batch._run
-    engine._batch._run = lambda rows: sizes.append(len(rows)) or run(rows)
+    sizes, run = [], engine._batch.run
+    engine._batch.run = lambda jobs: sizes.append(len(jobs)) or run(jobs)
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda request: engine.generate(**vars(request)), requests))
     assert [result.tokens for result in results] == [alone(request).tokens for request in requests]
@@ -278,7 +313,13 @@ def test_logits_that_are_not_finite_are_an_error(engine):
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"logit_bias": {9999: 1}}, "logit_bias.*9999"),
         ({"stop": ""}, "stop"),
-        ({"stop": "a", "constraint": LIST}, "stop cannot be combined"),
+        ({"stop_loops": "never"}, "stop_loops"),
+        ({"thinking": "yes"}, "thinking"),
+        ({"template_options": {"messages": []}}, "template_options"),
+        ({"tool_choice": "required"}, "not in tools"),
+        ({"tools": [{"name": "f"}]}, r"tools\[0\]"),
+        ({"raw": True, "tools": [{"function": {"name": "f"}}]}, "tools needs a chat template"),
+        ({"continue_final_message": True}, "from the assistant"),
         ({"constraint": {"type": "string"}}, "JsonSchema"),
     ],
 )
@@ -299,3 +340,62 @@ def test_a_job_is_cancelled_only_by_its_own_engine(engine, folder):
     with pytest.raises(minigen.RequestError, match="this engine"):
         minigen.load(folder).cancel(job)
     assert not job.cancelled
+
+
+def test_tokenize_gives_what_generate_feeds(engine):
+    for options in ({}, {"raw": True}, {"constraint": LIST, "show_schema": True}):
+        ids = engine.tokenize("hello", **options)
+        assert engine.generate("hello", max_tokens=12, **options).prompt_tokens == len(ids)
+    assert b'"minItems": 4' in b"".join(engine.vocabulary.tokens[token] for token in ids)
+    assert engine.generate(engine.tokenize("hello"), max_tokens=9).text == engine.generate("hello", max_tokens=9).text
+
+
+def test_logits_and_scores_agree_and_disturb_no_request(engine, alone):
+    request = Request("a", max_tokens=30, **ENDLESS)
+    job = engine.submit(request)
+    engine.step()
+    engine._batch.step_tokens = 4
+    texts, expected = ["xyzxyzxyz", "", "</s>", "é"], []
+    for text in texts:
+        prompt = engine.tokenize("question")
+        ids = [engine.vocabulary.tokens.index(bytes([byte])) for byte in text.encode()]
+        logits = engine.logits(prompt + ids)
+        assert logits.shape == (len(prompt + ids), len(engine.vocabulary)) and logits.dtype == mx.float32
+        logprobs = logits - mx.logsumexp(logits, axis=1, keepdims=True)
+        expected.append(sum(logprobs[index, token].item() for index, token in enumerate(ids, len(prompt) - 1)))
+    assert engine.score("question", texts) == pytest.approx(expected, abs=1e-3)
+    assert finish(engine, job)[0].tokens == alone(request).tokens
+    for bad in ([], [9999], "text", [5] * 3000):
+        with pytest.raises(RequestError, match="tokens"):
+            engine.logits(bad)
+    with pytest.raises(RequestError, match="list of strings"):
+        engine.score("question", "one text")
+
+
+def test_cancelled_requests_leave_the_queue(folder):
+    engine = minigen.load(folder, max_batch=1)
+    jobs = [engine.submit(Request("a", max_tokens=3)) for _ in range(4)]
+    engine.step()
+    engine.cancel(jobs[2])
+    assert (engine.running, engine.waiting, jobs[2].result.finish_reason) == (1, 2, "cancelled")
+    finish(engine, *jobs)
+    assert (engine.running, engine.waiting) == (0, 0)
+
+
+def test_a_row_that_waits_for_its_guide_gets_the_same_answer(engine, alone, monkeypatch):
+    """Every few calls, the guide asks for more time, wherever that is."""
+    rng = random.Random(0)
+    for request, _ in (random_request(rng) for _ in range(12)):
+        if not request.constraint or (expected := alone(request)).error:
+            continue
+        job, neighbour = engine.submit(request), engine.submit(Request("a", max_tokens=9, **ENDLESS))
+        calls, seen = job.guide._calls, set()
+
+        def make(key, function, real=calls.make, seen=seen):
+            if key not in seen and (seen.add(key) or rng.random() < 0.3):
+                raise NotReady
+            return real(key, function)
+
+        monkeypatch.setattr(calls, "make", make)
+        result, _ = finish(engine, job, neighbour)
+        assert (result.tokens, result.finish_reason) == (expected.tokens, expected.finish_reason)

@@ -1,9 +1,13 @@
+import json
+
 import mlx.core as mx
 import pytest
 import tiny
 
 import minigen
 from minigen import ModelError
+from minigen.models.config import read_config
+from tests.models.shapes import GRANITE_4, PROMPT
 
 NORM = "model.norm.weight"
 
@@ -48,9 +52,7 @@ def test_a_missing_or_cut_file_is_named(name, cut, tmp_path):
     ],
 )
 def test_which_layers_have_a_window(settings, windows, tmp_path):
-    assert (
-        minigen.load(tiny.write_model(tmp_path, sliding_window=16, **settings))._batch.model.config.windows == windows
-    )
+    assert tuple(minigen.load(tiny.write_model(tmp_path, sliding_window=16, **settings))._config.windows) == windows
 
 
 def test_bad_arguments(folder):
@@ -76,3 +78,40 @@ def test_logits_beyond_the_tokenizer_are_never_chosen(tmp_path):
     engine = minigen.load(tiny.write_model(tmp_path, vocab_size=4000))
     tokens = engine.generate("hi", max_tokens=40, temperature=5, seed=1, logit_bias={1: -100}).tokens
     assert len(tokens) == 40 and max(tokens) < len(engine.vocabulary) < 4000
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (GRANITE_4 | {"layer_types": ["mamba", "attention"]}, "'mamba'.*state-space"),
+        (GRANITE_4 | {"layer_types": None}, "state-space"),
+        (GRANITE_4 | {"num_local_experts": 8}, "num_local_experts"),
+        (GRANITE_4 | {"position_embedding_type": "alibi"}, "alibi"),
+        ({"model_type": "granitemoe"}, "experts"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"quantize_activations": True}, "quantize_activations"),
+        ({"quantization": {"mode": "int3"}}, "int3"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "colour": 1}}, "colour"),
+        ({"rope_scaling": {"type": "llama3"}}, "factor"),
+    ],
+)
+def test_a_config_is_refused_without_its_weights(settings, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"vocab_size": 300} | settings))
+    with pytest.raises(ModelError, match=message):
+        read_config(tmp_path)
+
+
+def test_an_index_that_names_other_shards_is_set_aside(tmp_path):
+    expected = minigen.load(tiny.write_model(tmp_path, shards=2)).logits(PROMPT)
+    index = tmp_path / "model.safetensors.index.json"
+    names = json.loads(index.read_text())["weight_map"]
+    homes = {name: f"model-0000{1 + n % 5}-of-00005.safetensors" for n, name in enumerate(names)}
+    index.write_text(json.dumps({"weight_map": homes}))
+    assert mx.array_equal(minigen.load(tmp_path).logits(PROMPT), expected)
+
+
+def test_unknown_kernels_are_refused(folder, monkeypatch):
+    monkeypatch.setenv("MINIGEN_KERNELS", "metal")
+    with pytest.raises(ModelError, match="MINIGEN_KERNELS"):
+        minigen.load(folder)

@@ -1,0 +1,110 @@
+"""The GPU's path against the CPU's, and what it promises about memory and about the device's queue."""
+
+import random
+
+import mlx.core as mx
+import pytest
+import tiny
+
+import minigen
+from minigen import JsonSchema, Request
+from minigen.core.cache import Row, forward
+from minigen.models import cpu, shelves
+
+ENDLESS = {"logit_bias": {1: -100}}
+LIST = JsonSchema({"type": "array", "items": {"properties": {"name": {"type": "boolean"}}}, "minItems": 3})
+
+
+@pytest.fixture
+def load(monkeypatch):
+    def load(kernels, folder, **options):
+        monkeypatch.setenv("MINIGEN_KERNELS", kernels)
+        return minigen.load(folder, dtype="float32", **options)
+
+    return load
+
+
+def room_taken(engine):
+    return sum(shelf.capacity * shelf.room for shelf in engine._batch.caches.occupants())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_rows_give_the_logits_of_separate_caches(seed, load, tmp_path):
+    """Rows join, idle, rewind, outgrow their shelf and leave. One that leaves has filled its slot with NaN."""
+    rng = random.Random(seed)
+    window = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40} if seed % 2 else {}
+    model = load("gpu", tiny.write_model(tmp_path, **window))._batch.model
+    sides = [shelves.Shelves(model, mx.float32, 10**6), cpu.RowCaches()]
+    sides[0].folds = seed % 3 == 0
+    lengths = {}
+    for _ in range(40):
+        if len(lengths) < 2 or (len(lengths) < 6 and rng.random() < 0.4):
+            lengths[tuple(side.open(1, 2048) for side in sides)] = 0
+        if rng.random() < 0.2:
+            leaving = rng.choice(list(lengths))
+            del lengths[leaving]
+            for stored in leaving[0].place[0].layers if leaving[0].place else ():
+                stored[:, leaving[0].place[1]] = mx.nan
+            sides[0].close(leaving[0])
+        plans = []
+        for pair in rng.sample(list(lengths), rng.randint(1, len(lengths))):
+            start = max(lengths[pair] - rng.choice([0, 0, 0, 3, 30]), 0)
+            tokens = rng.choices(range(2, 300), k=rng.choice([1, 1, 1, 2, 5, 6, 130]))
+            plans.append((pair, start, tokens))
+            lengths[pair] = start + len(tokens)
+        logits = []
+        for index, side in enumerate(sides):
+            rows = [Row(pair[index], start, tokens, min(len(tokens), 3)) for pair, start, tokens in plans]
+            logits.append(forward(model, rows, side.attention(rows)))
+        assert mx.abs(logits[0] - logits[1]).max().item() < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_gets_the_same_answers_on_both_paths(seed, load, folder):
+    rng = random.Random(seed)
+    reference = load("cpu", folder, drafting=False, prefix_cache_bytes=0)
+    engine = load("gpu", folder, max_batch=rng.randint(3, 6), drafting=seed > 0, kv_cache_bytes=512 * 2048)
+    jobs = []
+    for number in range(12):
+        prompt = [7, 8, 9] * rng.choice([0, 20, 80, 165]) + rng.choices(range(2, 300), k=rng.randint(1, 14))
+        options = rng.choice([ENDLESS, {"constraint": LIST}, {"top_p": 0.9}, {"stop": ["ab", "ing"], "temperature": 1}])
+        jobs.append(engine.submit(Request(prompt, max_tokens=rng.randint(12, 40), seed=number, **options)))
+        for _ in range(rng.randrange(8)):
+            engine.step()
+            assert room_taken(engine) <= 2048
+        if rng.random() < 0.2:
+            engine.cancel(rng.choice(jobs))
+    for job in jobs:
+        result, [expected] = engine._wait_for(job), reference.generate_batch([job.request])
+        if job.cancelled:
+            assert expected.text.startswith(result.text.rstrip("\ufffd")) or expected.finish_reason != "stop"
+        else:
+            assert (result.tokens, result.finish_reason) == (expected.tokens, expected.finish_reason)
+    assert room_taken(engine) == 0
+
+
+def test_a_long_request_leaves_the_short_ones_short(load, folder):
+    engine = load("gpu", folder)
+    for length in [1500, *range(10, 17)]:
+        engine.submit(Request([length % 300] * length, max_tokens=400, **ENDLESS))
+    for _ in range(5):
+        engine.step()
+    assert room_taken(engine) == 2048 + 7 * 256
+
+
+@pytest.mark.parametrize("size", [1, 6])
+def test_a_step_submits_twice_and_reads_only_after_the_next_pass_is_queued(size, load, folder, monkeypatch):
+    engine = load("gpu", folder, drafting=False)
+    text = minigen.Regex("[a-z]{200}")
+    for number in range(size):
+        engine.submit(Request("a", constraint=text, top_p=0.9, seed=number, logprobs=2, presence_penalty=1))
+    for _ in range(4):
+        engine.step()
+    events = []
+    watched = [(mx, "async_eval"), (mx, "eval"), (mx.fast, "rope"), (mx.fast, "scaled_dot_product_attention")]
+    for owner, name in [*watched, (mx.array, "tolist")]:
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, real=real, name=name, **k: events.append(name) or real(*a, **k))
+    engine.step()
+    layer = ["rope", "scaled_dot_product_attention"]
+    assert events[:6] == ["async_eval", *layer, *layer, "async_eval"] and set(events[6:]) == {"tolist"}
