@@ -1,5 +1,8 @@
 import ast
+import graphlib
+import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,33 +12,109 @@ import pytest
 import minigen
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["core", "errors", "blas", "device", "files", "model", "models", "text", "automata", "schema", "constraint"]
-LAYERS += ["engine", "server", "cli", "__main__"]
-OUTSIDE = {"mlx", "huggingface_hub", "tokenizers", "jinja2", "tqdm", *sys.stdlib_module_names}
+SOURCES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("minigen/**/*.py")}
+SOURCES = {name.removesuffix(".__init__"): path for name, path in SOURCES.items()}
+BASE = {"core", "errors", "blas", "device", "files"}
+MAY_IMPORT = {
+    "core": set(),
+    "models": BASE,
+    "automata": BASE,
+    "schema": BASE | {"automata"},
+    "constraint": BASE | {"automata", "schema"},
+    "chat": BASE | {"automata", "constraint"},
+    "policies": BASE | {"models", "automata", "chat"},
+    "extract": BASE | {"automata", "schema", "constraint", "chat", "engine"},
+    "engine": BASE | {"models", "automata", "constraint", "chat", "policies", "extract"},
+    "server": BASE | {"constraint", "engine"},
+}
+OUTSIDE = {"mlx", "tokenizers", *sys.stdlib_module_names}
+OUTSIDE_THE_CORE = {"huggingface_hub", "jinja2", "tqdm", "pydantic", "pydantic_core"}
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+# What version 0.1 offered. For a function or a class, its parameters in order.
+OPTIONS = "constraint max_tokens temperature top_k top_p min_p seed repetition_penalty presence_penalty"
+RELEASED = {
+    "load": "model revision dtype max_batch drafting prefix_cache_bytes kv_cache_bytes",
+    "Request": f"prompt {OPTIONS} frequency_penalty logit_bias stop logprobs raw stop_loops",
+    "Result": "text value tokens finish_reason error prompt_tokens cached_tokens steps logprobs",
+    "Regex": "pattern",
+    "Choice": "options",
+    "JsonSchema": "schema extra_keys whitespace",
+    "JsonSchema.matches": "self text",
+    "JsonSchema.compile": "self vocabulary",
+    "Guide.mask": "self state",
+    "Guide.advance": "self state token",
+    "Vocabulary": "tokens eos_ids strips_space",
+    "Vocabulary.from_file": "tokenizer_json eos_ids",
+    "Engine.generate": "self prompt options",
+    "Engine.stream": "self prompt options",
+    "Engine.generate_batch": "self requests",
+    "Engine.submit": "self request",
+    "Engine.step": "self",
+    "Engine.cancel": "self job",
+}
 
 
 def imports(path):
+    """The modules that a file imports."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in SOURCES else node.module for name in names)
 
 
-def test_imports_point_one_way():
-    for path in set(ROOT.glob("minigen/**/*.py")) - {ROOT / "minigen/__init__.py"}:
-        layer = path.relative_to(ROOT / "minigen").parts[0].removesuffix(".py")
-        allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"model"} if layer in ("text", "constraint") else set())
-        for package, *inner in imports(path):
-            assert set(inner[:1]) <= allowed if package == "minigen" else package in OUTSIDE, (path, package, inner)
+def test_each_folder_imports_only_what_it_may():
+    for name, path in SOURCES.items():
+        folder = [*name.split("."), ""][1]
+        for package, inner, *_ in ([*module.split("."), ""] for module in imports(path)):
+            if package != "minigen":
+                assert package in OUTSIDE or (package in OUTSIDE_THE_CORE and folder != "core"), (name, package)
+            elif folder in MAY_IMPORT:
+                assert inner == folder or inner in MAY_IMPORT[folder], (name, inner)
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {name: set(imports(path)) & SOURCES.keys() for name, path in SOURCES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_the_server_and_the_commands_use_no_private_name_of_the_engine():
+    for path in [*ROOT.glob("minigen/server/*.py"), *ROOT.glob("minigen/cli/*.py")]:
+        assert not re.findall(r"\b(?:engine|job|stream)\._\w+", path.read_text()), path
+
+
+def test_the_core_is_small():
+    assert sum(len(path.read_text().splitlines()) for path in ROOT.glob("minigen/core/*.py")) <= 1600
+
+
+def test_the_core_answers_with_the_rest_deleted(folder, engine, tmp_path):
+    shutil.copytree(ROOT / "minigen/core", tmp_path / "minigen/core")
+    shutil.copy(ROOT / "minigen/__init__.py", tmp_path / "minigen")
+    pattern = r"[a-zé]{3,9}: \d+!"
+    command = [sys.executable, "-E", "-m", "minigen.core", folder, "hello", pattern.replace("+", "{2}")]
+    answer = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8").removesuffix("\n")
+    assert re.fullmatch(pattern, answer)
+    assert answer[:3] == engine.generate("hello", raw=True, constraint=minigen.Regex(command[-1])).text[:3]
+
+
+def test_released_names_remain():
+    for name, parameters in RELEASED.items():
+        found = minigen
+        for part in name.split("."):
+            found = getattr(found, part)
+        assert list(inspect.signature(found).parameters)[: len(parameters.split())] == parameters.split(), name
+    for name in ("ConstraintError", "ModelError", "RequestError"):
+        assert issubclass(getattr(minigen, name), minigen.MinigenError)
+    assert all(hasattr(minigen, name) for name in [*minigen.__all__, "Stream", "Constraint", "Job", "__version__"])
 
 
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import minigen.cli; minigen.cli._parser().format_help()", {"mlx", "minigen.model", "tokenizers"}),
-        ("from minigen import *", {"minigen.server", "minigen.cli", "torch", "transformers", "mlx_lm"}),
+        ("import minigen.cli; minigen.cli._parser().format_help()", {"mlx", "minigen.models", "tokenizers"}),
+        ("from minigen import *", {"minigen.server", "minigen.cli", "torch", "transformers", "mlx_lm", "pydantic"}),
     ],
 )
 def test_what_is_not_loaded(code, absent):

@@ -40,7 +40,7 @@ def test_any_rows_give_the_logits_of_separate_caches(seed, load, tmp_path):
     for _ in range(40):
         if len(lengths) < 2 or (len(lengths) < 6 and rng.random() < 0.4):
             lengths[tuple(side.open(1, 2048) for side in sides)] = 0
-        if rng.random() < 0.2:
+        if len(lengths) > 1 and rng.random() < 0.2:
             leaving = rng.choice(list(lengths))
             del lengths[leaving]
             for stored in leaving[0].place[0].layers if leaving[0].place else ():

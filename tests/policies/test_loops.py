@@ -6,6 +6,7 @@ import oracle
 import pytest
 
 from minigen import JsonSchema, Regex
+from minigen.policies.penalties import Penalties
 from tests.scripted import PROMPT, scripted, writes
 
 STRING = {"type": "string"}
@@ -35,8 +36,8 @@ def run(folder, schema, *values, indent=None, **options):
     ("schema", "written", "kept"),
     [
         (STRINGS, ["x", *["kiwi"] * 50], ["x", "kiwi"]),
-        (STRINGS, ["x", *["a.", "b", "c"] * 20], ["x", "a.", "b", "c"]),
-        ({"type": "array"}, [{"name": "kiwi", "n": [1]}] * 20, [{"name": "kiwi", "n": [1]}]),
+        (STRINGS, ["x", *["a.", "b", "c"] * 30], ["x", "a.", "b", "c"]),
+        ({"type": "array"}, [{"name": "kiwi", "n": [1]}] * 25, [{"name": "kiwi", "n": [1]}]),
         ({"type": "array"}, [1, *[0] * 200], [1, 0]),
         (STRINGS | {"minItems": 6}, ["a"] * 50, ["a"] * 6),
         (STRING, "Well:" + PHRASE * 60, "Well:" + PHRASE),
@@ -44,7 +45,15 @@ def run(folder, schema, *values, indent=None, **options):
         (STRING, "😀" * 90, "😀"),
         (STRING, '\n"' * 90, '\n"'),
         (STRING | {"minLength": 150}, "z" * 600, "z" * 150),
-        (UNIQUE, ["kiwi", "fig", "kiwi", "plum"], ["kiwi", "fig"]),
+        (STRINGS, ["x", *[f"{n}. kiwi" for n in range(4, 60)]], ["x", "4. kiwi"]),
+        ({"type": "array"}, [{"id": n, "name": "kiwi"} for n in range(95, 140)], [{"id": 95, "name": "kiwi"}]),
+        (STRING, "".join(f"{n}. kiwi\n" for n in range(1, 60)), "1. kiwi"),
+        (UNIQUE, [f"{n}) kiwi" for n in range(40)], ["0) kiwi"]),
+        (UNIQUE, ["kiwi", "fig", "kiwi", "plum", "fig", "fig", "pear"], ["kiwi", "fig", "plum", "pear"]),
+        (UNIQUE, ["x", *["kiwi", "fig."] * 20], ["x", "kiwi", "fig."]),
+        (UNIQUE | {"items": {"enum": ["ab", "c", "d"]}}, ["ab", "ab", "d"], ["ab", "d"]),
+        (UNIQUE | {"items": {"type": "number"}}, [12, 3, 12, 3.0, 5], [12, 3, 5]),
+        (UNIQUE | {"items": {"properties": {"a": STRING}}}, [{"a": n} for n in "xxy"], [{"a": "x"}, {"a": "y"}]),
         (UNIQUE | {"items": {"properties": {"a": STRING}}}, [{"a": "kiwi"}] * 2, [{"a": "kiwi"}]),
         ({"type": "array", "uniqueItems": True}, [{"a": "kiwi"}, {"a": "kiwi"}], [{"a": "kiwi"}]),
     ],
@@ -62,7 +71,14 @@ def test_loops_are_cut(schema, written, kept, indent, folder):
         ({"type": "array", "items": {"enum": ["pass", "fail"]}}, ["pass"] * 40),
         ({"type": "array", "items": {"properties": {"label": {"enum": ["ok", "no"]}}}}, [{"label": "ok"}] * 12),
         ({"type": "array", "items": STRING | {"format": "date"}}, ["2020-01-01"] * 8),
-        (STRINGS, ["a", "a", "a", "b", "c"]),
+        (STRINGS, ["Ada", *["n/a"] * 16, "Paris"]),
+        ({"type": "array"}, [*[{"name": "kiwi"}] * 16, 1]),
+        ({"type": "array"}, [*[0] * 64, 1]),
+        (STRINGS, [f"Room {n}" for n in range(1, 51)]),
+        ({"type": "array"}, list(range(100))),
+        ({"type": "array"}, [{"name": "a", "x": n, "y": n * n} for n in range(20)]),
+        ({"type": "array"}, [{"x": n} for n in range(70)]),
+        (STRING, "Well:" + PHRASE * 16),
         (STRINGS, ["a", "b"] * 3 + ["c"]),
         (STRINGS | {"minItems": 12}, ["a"] * 12),
         (STRING | {"minLength": 300}, "z" * 300),
@@ -96,15 +112,53 @@ def test_a_duplicate_is_chosen_again_while_the_list_may_not_end(folder):
     assert run(folder, UNIQUE | {"minItems": 2}, *drafts) == (["kiwi", "fig"], "repetition")
 
 
-def test_a_duplicate_label_is_only_masked(folder):
-    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True}
-    assert run(folder, schema, ["a", "a"], ["a", "b"]) == (["a", "b"], "stop")
+def test_a_budget_that_a_loop_of_long_items_uses_up_ends_the_loop(folder):
+    schema = {"type": "array", "items": {"properties": {"colour": {"enum": ["red", "green"]}}}}
+    assert run(folder, schema, [{"colour": "red"}] * 99, max_tokens=512) == ([{"colour": "red"}], "repetition")
+
+
+@pytest.mark.parametrize("value", [["n/a"] * 40, [{"name": "kiwi", "n": n} for n in range(20)], PHRASE * 30])
+def test_a_run_that_the_prompt_holds_is_kept(value, folder):
+    text = json.dumps(value)
+    engine = scripted(folder, writes(text, after="assistant:"))
+    copied, invented = (engine.generate(prompt, constraint=JsonSchema({}), max_tokens=600) for prompt in (text, "Go."))
+    assert (copied.value, copied.finish_reason, invented.finish_reason) == (value, "stop", "repetition")
+
+
+@pytest.mark.parametrize("constraint", [None, Regex("(?s).+")])
+@pytest.mark.parametrize(
+    ("written", "kept"),
+    [
+        ("Well:" + PHRASE * 60, "Well:" + PHRASE),
+        ("Here:\n" + "".join(f"{n}. Methodist Hospital\n" for n in range(95, 140)), "Here:\n95. Methodist Hospital"),
+    ],
+    ids=["phrase", "numbered"],
+)
+def test_always_ends_loops_in_text_too(written, kept, constraint, folder):
+    stream = scripted(folder, writes(written)).stream(
+        PROMPT, constraint=constraint, stop_loops="always", max_tokens=900
+    )
+    assert ("".join(stream), stream.result.finish_reason) == (kept, "repetition")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_answer_within_the_rule_is_the_same_with_the_guard_off(seed, folder):
+    rng, value = random.Random(seed), []
+    for separator in range(3):
+        text, number = rng.choice(["kiwi", "n/a", "é."]), rng.choice([0, 7])
+        kinds = [[text] * 16, [number] * 64, [{"a": text}] * 16, [f"{n}. {text}" for n in range(16)]]
+        kinds += [[{"id": n, "a": text} for n in range(16)], [f"{text} {n}" for n in range(30)], [text, "b"] * 16]
+        items = rng.choice(kinds)
+        value += [*items[: rng.choice([len(items), rng.randint(1, len(items))])], [separator]]
+    engine = scripted(folder, writes(json.dumps(value, ensure_ascii=False)))
+    on, off = (engine.generate(PROMPT, constraint=JsonSchema({}), stop_loops=s, max_tokens=2000) for s in (True, False))
+    assert (on.tokens, on.finish_reason, on.value) == (off.tokens, "stop", value)
 
 
 def test_only_kept_tokens_count_and_length_outranks_repetition(folder):
     schema = {"properties": {"list": STRINGS, "text": STRING}, "required": ["list", "text"]}
-    drafts = {"list": ["a"] * 50}, {"list": ["a"], "text": "the quick brown fox jumps over the lazy dog"}
-    value, reason = run(folder, schema, *drafts, max_tokens=45)
+    drafts = {"list": ["a"] * 50}, {"list": ["a"], "text": "the quick brown fox jumps over the lazy dog" * 2}
+    value, reason = run(folder, schema, *drafts, max_tokens=80)
     assert reason == "length" and value["list"] == ["a"] and value["text"].startswith("the quick brown")
 
 
@@ -140,7 +194,8 @@ def test_penalties_spare_punctuation_whitespace_and_keys(folder):
     engine = scripted(folder, writes(text))
     stream = engine.stream(PROMPT, constraint=JsonSchema({}), presence_penalty=50)
     assert "".join(stream) == text
-    counted = [engine.vocabulary.tokens[point.token] for point in stream._job.answer.trail if point.penalized]
+    [penalties] = [policy for policy in stream._job.policies if isinstance(policy, Penalties)]
+    counted = [engine.vocabulary.tokens[token] for token in penalties.counted[: stream._job.last.notes[Penalties]]]
     assert counted == [b"kiwi", b"ab", b"12", b"x", b"true"]
 
 
