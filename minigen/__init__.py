@@ -3,10 +3,10 @@
 import contextlib
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
 
 from minigen.core.errors import ConstraintError, MinigenError, ModelError, RequestError
 
+TYPE_CHECKING = False  # importing it from `typing` would double the time of `import minigen`
 if TYPE_CHECKING:
     from minigen.automata.guide import Guide
     from minigen.constraint import Choice, Constraint, Grammar, JsonSchema, Regex
@@ -55,7 +55,7 @@ with contextlib.suppress(ModuleNotFoundError):  # the core also runs with the re
     importlib.import_module("minigen.blas").preload_openblas()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'minigen' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"minigen.{_HOMES[name]}"), name)

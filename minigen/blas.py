@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import sys
-from pathlib import Path
 
 LIBRARY = "libopenblas.so.0"
 
@@ -17,8 +16,9 @@ def preload_openblas() -> str | None:
     mlx_came_first = "mlx.core" in sys.modules
     try:
         # An OpenBLAS that is older than the CPU falls back to kernels without AVX, which are three times slower.
-        if set(Path("/proc/cpuinfo").read_text().split()) >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
-            os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+        with open("/proc/cpuinfo") as cpu:
+            if set(cpu.read(8192).split()) >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
+                os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
         ctypes.CDLL(LIBRARY, ctypes.RTLD_GLOBAL)
     except OSError:
         return "OpenBLAS was not found; with it the CPU is many times faster (apt install libopenblas0)"

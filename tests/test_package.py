@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "server": BASE | {"constraint", "engine"},
 }
 OUTSIDE = {"mlx", "tokenizers", *sys.stdlib_module_names}
-OUTSIDE_THE_CORE = {"huggingface_hub", "jinja2", "tqdm", "pydantic", "pydantic_core"}
+OUTSIDE_THE_CORE = {"huggingface_hub", "jinja2", "tqdm", "pydantic", "pydantic_core", "typing_extensions"}
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 # What version 0.1 offered. For a function or a class, its parameters in order.

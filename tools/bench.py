@@ -61,7 +61,7 @@ def tokens(prompt, count):
     never_end = dict.fromkeys(engine.vocabulary.eos_ids, -1e9)
     job = engine.submit(minigen.Request(prompt, max_tokens=count, logit_bias=never_end))
     for number in range(count):
-        while len(job.answer.tokens) <= number:
+        while job.last.position <= number:
             engine.step()
         yield
 """
@@ -93,16 +93,16 @@ class Bench:
         self.model, self.rounds = model, rounds
         self.engine = minigen.load(model, prefix_cache_bytes=0)
         self.eos_ids = self.engine.vocabulary.eos_ids
-        self.peer = peer.load(model, self.engine._batch.model.dtype)
+        self.peer = peer.load(model, self.engine._batch.model.norm.dtype)
         self.engine.generate("Warm up.", max_tokens=4)
         list(peer.tokens(self.peer, self.chat("Warm up."), 4))
 
     def chat(self, text):
-        return self.engine._encode(minigen.Request(text), None)[0]
+        return self.engine.tokenize(text)
 
     def stories(self, lengths):
         """Prompts of exact lengths: a request for a story, after as much of the document as it takes."""
-        filler = self.engine._tokenizer.encode_text(DOCUMENT * 12)
+        filler = self.engine.tokenize(DOCUMENT * 12, raw=True)
         asks = [self.chat(f"Write a long story about {topic}.") for topic in TOPICS]
         return [
             (filler[index : index + length] + ask)[-length:] for index, (ask, length) in enumerate(zip(asks, lengths))
@@ -125,9 +125,9 @@ class Bench:
     def our_rate(self, prompt, **options):
         """Tokens a second after the first pass."""
         job = self.engine.submit(minigen.Request(prompt, **options))
-        while not job.answer.tokens and job.result is None:
+        while not job.last.position and job.result is None:
             self.engine.step()
-        early, seconds = len(job.answer.tokens), timed(lambda: self.engine._wait_for(job))
+        early, seconds = job.last.position, timed(lambda: self.engine._wait_for(job))
         return (len(job.result.tokens) - early) / seconds
 
     def their_rate(self, prompt, max_tokens, **options):
@@ -175,7 +175,7 @@ class Bench:
         """An engine's step function, with all of these prompts read and their answers under way."""
         endless = {"max_tokens": 1024, "logit_bias": dict.fromkeys(self.eos_ids, -1e9)}
         jobs = [engine.submit(minigen.Request(prompt, **endless | own)) for prompt, own in zip(prompts, options)]
-        while not all(job.answer.tokens for job in jobs):
+        while not all(job.last.position for job in jobs):
             engine.step()
         return jobs
 
@@ -247,7 +247,7 @@ class Bench:
     def long(self):
         with tempfile.TemporaryDirectory() as folder:
             tiny.write_model(
-                folder, tiny.tokenizer_json(size=8016), dtype=self.engine._batch.model.dtype, **SCALED_LLAMA
+                folder, tiny.tokenizer_json(size=8016), dtype=self.engine._batch.model.norm.dtype, **SCALED_LLAMA
             )
             for length in (1138, 11380):
                 prompt = random.Random(0).choices(range(2, 8016), k=length)
@@ -269,7 +269,9 @@ def main():
     arguments = parser.parse_args()
     bench = Bench(arguments.model, arguments.rounds)
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("mlx", "mlx-lm", "llguidance"))
-    print(arguments.model, bench.engine._batch.model.dtype, mx.default_device(), mx.device_info().get("device_name"))
+    print(
+        arguments.model, bench.engine._batch.model.norm.dtype, mx.default_device(), mx.device_info().get("device_name")
+    )
     print(platform.system(), f"with {os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n")
     print("| Work | Unit | minigen | Other | Ratio (range) |\n|---|---|---|---|---|")
     for work in arguments.only.split(","):

@@ -49,6 +49,11 @@ class Stages:
         self.is_prose = answer is None
         self.opener, self.closer = map(dialect.encoded, dialect.thought or ("", ""))
         self.call_marker = dialect.encoded(dialect.calls.marker) if calls.tools else b""
+        # Free text also ends where the model spells a marker out, rather than with its token.
+        self.ends_of = {
+            "thought": {self.closer, "".join(dialect.thought[1:]).encode()} if dialect.thought else set(),
+            "text": {self.call_marker, dialect.calls.marker.encode()} if self.call_marker else set(),
+        }
         self.call_starts = self._call_starts() if calls.tools else []
         self._answer = answer
         if answer and dialect.thought:  # an answer may not pose as a thought, unless the constraint asks for just that
@@ -74,11 +79,11 @@ class Stages:
     def call_head(self) -> re.Pattern[bytes]:
         """Matches from the start of a call, or the end of the arguments before it, up to its own arguments."""
         form = self.dialect.calls
-        tag, first, between, middle = (
-            re.escape(self.dialect.encoded(text)).replace(CALL_ID.encode(), rb"\w{9}")
-            for text in (PYTHON_TAG, form.first, form.between or form.first, form.middle)
-        )
-        return re.compile(b"(?:(?:%s)?%s|%s)(.+?)%s" % (tag, first, between, middle))
+        texts = [form.first, PYTHON_TAG + form.first, form.between or form.first, form.middle]
+        *starts, middle = map(self.dialect.encoded, texts)
+        starts.append(starts[0].replace(self.call_marker, form.marker.encode(), 1))
+        pattern = b"(?:%s)(.+?)%s" % (b"|".join(map(re.escape, starts)), re.escape(middle))
+        return re.compile(pattern.replace(CALL_ID.encode(), rb"\w{9}"))
 
     def _choice(self) -> Term:
         """Calls, prose that may lead to calls, or the constrained answer."""
@@ -121,10 +126,11 @@ class Stages:
 
     def _free_text_until(self, marker: str, markers: Iterable[str]) -> Term:
         """Text without any of the `markers`, and then this one."""
-        if marker in self.dialect.symbols:
-            return cat(_free_text(markers), self._markup(marker))
         goes_past_one = cat(ANYTHING, literals(*markers), ANY_CHAR, ANYTHING)
-        return spelled(all_of(cat(ANYTHING, literals(marker)), negate(goes_past_one)), Style.UTF8)
+        spelled_out = spelled(all_of(cat(ANYTHING, literals(marker)), negate(goes_past_one)), Style.UTF8)
+        if marker not in self.dialect.symbols:
+            return spelled_out
+        return any_of(cat(_free_text(markers), self._markup(marker)), spelled_out)
 
 
 class MoreCalls(Lazy):

@@ -55,7 +55,8 @@ class Batch(Generic[J]):
             if is_writing or room > 0:
                 with job.contained():
                     rows[job] = job.row(max(room, 1))
-                    room -= 0 if is_writing else len(rows[job].tokens)
+                    if not is_writing:
+                        room -= len(rows[job].tokens)
         return rows
 
     def feed(self, rows: Sequence[Row]) -> mx.array:
@@ -101,8 +102,7 @@ class Batch(Generic[J]):
         tokens = iter(cast(list[int], picks.tokens.tolist()))
         for job, row in picks.rows.items():
             chosen = [next(tokens) for _ in range(row.sampled)]
-            guesses = row.tokens[len(row.tokens) - row.sampled + 1 :]
             with job.contained():
-                for token, guess in zip(chosen, [*guesses, None]):
+                for token, guess in zip(chosen, [*row.guesses, None]):
                     if not job.accept(token) or token != guess:
                         break

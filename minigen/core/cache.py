@@ -54,6 +54,11 @@ class Row(NamedTuple):
     tokens: list[int]
     sampled: int  # how many of the last tokens need logits
 
+    @property
+    def guesses(self) -> list[int]:
+        """The sampled tokens after the first, which the model has yet to confirm."""
+        return self.tokens[len(self.tokens) - self.sampled + 1 :]
+
 
 def attend_each(rows: Sequence[Row]) -> Attend:
     """Attention for one pass: each row against its own cache."""

@@ -96,9 +96,12 @@ class Job:
         start = min(len(self.cache.tokens), self.length - 1)
         end = min(self.length, start + room)
         del self.cache.tokens[start:]
-        positions = range(max(start - len(self.prompt), 0), end - len(self.prompt))
-        tokens = self.prompt[start:end] + [self.trail[position + 1].token for position in positions]
+        tokens = [self.token_at(index) for index in range(start, end)]
         return Row(self.cache, start, tokens, sampled=int(end == self.length))
+
+    def token_at(self, index: int) -> int:
+        """The model reads the prompt and then the answer, whose first token is that of the trail's second point."""
+        return self.prompt[index] if index < len(self.prompt) else self.trail[index - len(self.prompt) + 1].token
 
     def draw(self, point: Point) -> Draw:
         draw = Draw(self.sampling, point.position)
@@ -114,9 +117,14 @@ class Job:
             self.last = self.last._replace(done=True)
             return False
         point = self.extend(self.last, token)
-        reviews = (policy.review(self, point) for policy in self.policies)
-        self.last = next(filter(None, reviews), point)
+        self.last = self.reviewed(point)
         return self.last is point and not point.done
+
+    def reviewed(self, point: Point) -> Point:
+        for policy in self.policies:
+            if (decided := policy.review(self, point)) is not None:
+                return decided
+        return point
 
     def extend(self, before: Point, token: int) -> Point:
         """The point that a token leads to, put on the trail. The job does not move there until `last` is set."""

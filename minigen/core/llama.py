@@ -69,11 +69,14 @@ class Llama:
 
     def rotation(self, positions: mx.array) -> Transform:
         """RoPE turns queries and keys by their position, so that their product depends on how far apart they are."""
+        dims = 2 * self.periods.size
 
         def rotate(x: mx.array) -> mx.array:
             sequences = x[:, :, None]  # [T, heads, 1, head_dim]: each token is a sequence, with its own offset
-            options = {"traditional": self.interleaved, "base": None, "scale": 1.0, "freqs": self.periods}
-            return mx.fast.rope(sequences, x.shape[2], offset=positions, **options).squeeze(2)  # type: ignore[arg-type]
+            turned = mx.fast.rope(
+                sequences, dims, traditional=self.interleaved, base=None, scale=1, offset=positions, freqs=self.periods
+            )
+            return turned.squeeze(2)
 
         return rotate
 

@@ -82,12 +82,16 @@ def cutoff(ranked: mx.array, settings: Sequence[Sampling], unranked: mx.array | 
 
 
 def gumbel_noise(draws: Sequence[Draw], ids: mx.array) -> mx.array:
-    """Noise for these tokens of each row. Every number has a random key of its own, made of two 32-bit words."""
+    """Noise for these tokens of each row. Each number has a random key of its own, so any can be made alone.
+
+    A key is two 32-bit words: a hash of the seed and the position, with the token's id mixed into the lower word.
+    """
     names = [f"{draw.sampling.seed} {draw.position}" for draw in draws]
     digests = [hashlib.blake2s(name.encode(), digest_size=8).digest() for name in names]
     words = mx.array([[int.from_bytes(digest[:4]), int.from_bytes(digest[4:])] for digest in digests], mx.uint32)
-    first, second = mx.broadcast_to(words[:, :1], ids.shape), words[:, 1:] ^ ids.astype(mx.uint32)
-    keys = mx.stack([first, second], axis=2).reshape(-1, 2)
+    upper = mx.broadcast_to(words[:, :1], ids.shape)
+    lower = words[:, 1:] ^ ids.astype(mx.uint32)
+    keys = mx.stack([upper, lower], axis=2).reshape(-1, 2)
     uniform = mx.vmap(lambda key: mx.random.uniform(key=key))(keys).reshape(ids.shape)
     return -mx.log(-mx.log(mx.maximum(uniform, 1e-12)))
 

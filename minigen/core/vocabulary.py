@@ -14,6 +14,7 @@ from minigen.core.errors import ModelError
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_LETTER = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,13 +45,12 @@ def _read_tokens(spec: dict[str, Any]) -> tuple[dict[int, bytes], bool]:
     vocab = model["vocab"]
     ids = vocab if isinstance(vocab, dict) else {entry[0]: token for token, entry in enumerate(vocab)}
     kinds = {step["type"] for step in steps}
+    marks_spaces = "▁" in json.dumps(steps, ensure_ascii=False)  # SentencePiece stores a space as this letter
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise ValueError("word prefixes and suffixes are not supported")
     if kinds == {"ByteLevel"}:
         by_id = {token: _byte_level(text) for text, token in ids.items()}
-    elif kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"} and "▁" in json.dumps(
-        steps, ensure_ascii=False
-    ):
+    elif kinds <= _SENTENCEPIECE_STEPS and marks_spaces:
         by_id = {token: _sentencepiece(text, "ByteFallback" in kinds) for text, token in ids.items()}
     else:
         raise ValueError(f"its decoder ({', '.join(sorted(kinds)) or 'none'}) is neither byte-level nor SentencePiece")

@@ -20,6 +20,7 @@ from minigen.engine.scoring import Scorer
 from minigen.engine.stream import Stream
 from minigen.engine.turns import Turns
 from minigen.errors import MinigenError, ModelError, RequestError
+from minigen.extract import extraction
 from minigen.models import hub, kernels
 from minigen.models.config import Config, read_config
 from minigen.models.families import Builder
@@ -131,6 +132,12 @@ class Engine:
             for entry in entries:
                 if isinstance(entry, Job):
                     self._batch.cancel(entry)  # has no effect on one that has ended
+
+    def extract(
+        self, text: str, schema: Any, *, instructions: str | None = None, quote: bool = True, **options: Any
+    ) -> Result[Any]:
+        """Fill a schema from a text of any length. docs/extract.md describes how."""
+        return extraction.extract(self, text, schema, instructions=instructions, quote=quote, **options)
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `generate` would feed."""

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from minigen.automata.job_guide import JobGuide, NotReady
-from minigen.chat.stages import Stages
 from minigen.constraint import JsonSchema
 from minigen.core import job as core
+from minigen.core.job import Policy, TokenLimit
 from minigen.core.sampler import Sampling
 from minigen.engine.output import Output
 from minigen.engine.prompts import Encoded, Prompter
@@ -96,30 +96,12 @@ class Job(core.Job):
 
         is_json = isinstance(request.constraint, JsonSchema)
         reading = Reading(stages, guide, is_json, encoded.starts_text and vocabulary.strips_space)
-        forcing = Forcing(guide)
         usual = UsualTokens(guide, tokenizer.usual) if stages else None
         self.reports = None if request.logprobs is None else Reports(request.logprobs)
-        stops = request.stop or ()
-        controls = [tokenizer.controls[text] for text in stops if text in tokenizer.controls]
+        controls = [tokenizer.controls[text] for text in request.stop or () if text in tokenizer.controls]
         stop_ids = [token for token in controls if not vocabulary.tokens[token]]
-        watches_loops = request.stop_loops == "always" or (request.stop_loops and (is_json or request.tools))
-        strengths = Strengths(
-            request.repetition_penalty or 1, request.presence_penalty or 0, request.frequency_penalty or 0
-        )
-        # The first policy to set a mask, or to name a detour, decides.
-        wanted = [
-            reading,
-            forcing,
-            has_unique and Duplicates(forcing),
-            stops and Stops(forcing, stops, stop_ids),
-            watches_loops and Loops(forcing, reading, in_free_text=request.stop_loops == "always"),
-            *(_limits(request, stages, forcing, reading, max_tokens - needed) if stages else [core.TokenLimit()]),
-            usual,
-            strengths != (1, 0, 0) and Penalties(strengths),
-            request.logit_bias and Bias(request.logit_bias),
-            self.reports,
-        ]
-        policies = [policy for policy in wanted if isinstance(policy, core.Policy)]
+        policies = _policies(request, reading, has_unique, stop_ids, spare=max_tokens - needed)
+        policies += [policy for policy in (usual, self.reports) if policy]
         super().__init__(encoded.tokens, max_tokens, vocabulary, guide, _sampling(request), policies)
         self.end_ids = self.end_ids.union(stop_ids)
         self.output = Output(reading, self.reports)
@@ -161,7 +143,11 @@ class Job(core.Job):
             return
         self.guide.close()
         self.output.release(self, final=True)
-        text, calls, constraint = self.output.text(), self.output.calls(self), self.request.constraint
+        text, calls, constraint = (
+            self.output.whole(self, "text", "answer"),
+            self.output.calls(self),
+            self.request.constraint,
+        )
         reason: Any = "error" if self.error else self.last.reason if self.last.done else "cancelled"
         value = None if constraint else text
         if constraint and not calls and reason not in ("error", "cancelled"):
@@ -181,7 +167,7 @@ class Job(core.Job):
             cached_tokens=self.cached_tokens,
             steps=self.steps,
             logprobs=self.output.logprobs() if self.reports else None,
-            reasoning=self.output.reasoning() or None,
+            reasoning=self.output.whole(self, "thought") or None,
             reasoning_tokens=thought_tokens,
             tool_calls=calls,
         )
@@ -191,15 +177,30 @@ def describe(error: Exception) -> str:
     return str(error) if isinstance(error, MinigenError) else f"{type(error).__name__}: {error}"
 
 
-def _limits(request: Request, stages: Stages, forcing: Forcing, reading: Reading, spare: int) -> Iterator[core.Policy]:
-    """The policies that fit a guided answer into its budget, of which `spare` tokens are beyond its least."""
-    if stages.thought != "none":
-        # A thought leaves half of them to the answer, or a quarter if the caller has asked for a longer one.
+def _policies(request: Request, reading: Reading, has_unique: bool, stop_ids: list[int], spare: int) -> list[Policy]:
+    """In order: the first to set a mask, or to name a detour, decides. `spare` tokens are beyond the least answer."""
+    forcing, stages = Forcing(reading.guide), reading.stages
+    policies: list[Policy] = [reading, forcing]
+    if has_unique:
+        policies.append(Duplicates(forcing))
+    if request.stop:
+        policies.append(Stops(forcing, request.stop, stop_ids))
+    if request.stop_loops == "always" or (request.stop_loops and (reading.is_json or request.tools)):
+        policies.append(Loops(forcing, reading, in_free_text=request.stop_loops == "always"))
+    if stages and stages.thought != "none":
+        # A thought leaves half of the spare tokens to the answer, or a quarter if the caller has set its length.
         reserve = min(spare // (2 if request.thinking_tokens is None else 4), MAX_ANSWER_RESERVE)
-        yield ThoughtLimit(forcing, reading, stages.closer, min(spare - reserve, request.thinking_tokens or spare))
-    if stages.is_prose and not stages.calls.required:
-        yield ProseLimit(forcing, reading)
-    yield Budget(forcing)
+        limit = min(spare - reserve, request.thinking_tokens or spare)
+        policies.append(ThoughtLimit(forcing, reading, stages.closer, limit))
+    if stages and stages.is_prose and not stages.calls.required:
+        policies.append(ProseLimit(forcing, reading))
+    policies.append(Budget(forcing) if stages else TokenLimit())
+    if request.repetition_penalty or request.presence_penalty or request.frequency_penalty:
+        factor, presence, frequency = request.repetition_penalty, request.presence_penalty, request.frequency_penalty
+        policies.append(Penalties(Strengths(factor or 1, presence or 0, frequency or 0)))
+    if request.logit_bias:
+        policies.append(Bias(request.logit_bias))
+    return policies
 
 
 def _sampling(request: Request) -> Sampling:

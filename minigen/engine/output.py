@@ -29,10 +29,7 @@ class Output:
     def release(self, job: Job, final: bool = False) -> None:
         """Hand on what is settled or, at the end, all that there is."""
         _, offset, position = self.entries[-1] if self.entries else (None, 0, 0)
-        if not final:
-            end = min(policy.settled(job) for policy in job.policies)
-        else:
-            end = job.last.size if job.last.done else self.reading.settled(job)
+        end = self._final_end(job) if final else min(policy.settled(job) for policy in job.policies)
         texts: dict[str, str] = {"text": "", "reasoning": ""}
         calls: list[CallPiece] = []
         index = -1
@@ -52,11 +49,11 @@ class Output:
         if any(update):
             self.entries.append(Entry(update, max(offset, end), position))
 
-    def text(self) -> str:
-        return "".join(entry.update.text for entry in self.entries)
-
-    def reasoning(self) -> str:
-        return "".join(entry.update.reasoning for entry in self.entries)
+    def whole(self, job: Job, *stages: str) -> str:
+        """All the text of these stages, once the job has ended."""
+        end = self._final_end(job)
+        spans = [span for span in self._spans(job) if span.stage in stages]
+        return "".join(job.text[span.start : min(span.end, end)].decode(errors="replace") for span in spans)
 
     def logprobs(self) -> list[Logprob]:
         return [logprob for entry in self.entries for logprob in entry.update.logprobs]
@@ -67,6 +64,9 @@ class Output:
         spans = [span for span in place_of(job.last).earlier if span.stage == "arguments"]
         pairs = zip(first_pieces, spans)
         return [ToolCall(piece.id, piece.name, json.loads(job.text[span.start : span.end])) for piece, span in pairs]
+
+    def _final_end(self, job: Job) -> int:
+        return job.last.size if job.last.done else self.reading.settled(job)
 
     def _spans(self, job: Job) -> tuple[Span, ...]:
         place = place_of(job.last)

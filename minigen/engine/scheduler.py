@@ -60,10 +60,8 @@ class Scheduler(Batch[Job]):
         while self.waiting and len(self.running) < self.max_batch:
             job = self.waiting[0]
             if job.result is None and job not in self.running:
-                if (
-                    sum(self.caches.reserved(other.cache.limit) for other in [*self.running, job])
-                    > self.limits.kv_tokens
-                ):
+                reserved = sum(self.caches.reserved(other.cache.limit) for other in [*self.running, job])
+                if reserved > self.limits.kv_tokens:
                     return
                 self._open_cache(job)
                 self.running.append(job)
@@ -149,12 +147,10 @@ class Scheduler(Batch[Job]):
     def drafts(self, jobs: list[Job], rows: int) -> dict[Job, int]:
         """How many guesses of each job are worth adding to a step of this many rows. They are left on its trail."""
         kernels, chances = self.kernels, dict[Job, list[float]]()
+        if not jobs or not self.limits.drafting:
+            return {}
         certain = [[1.0] * kernels.max_draft * len(jobs)]
-        if (
-            not jobs
-            or not self.limits.drafting
-            or not any(worth_feeding(certain, rows, kernels.step_cost, self.draft_margin))
-        ):
+        if not any(worth_feeding(certain, rows, kernels.step_cost, self.draft_margin)):  # even if all were right
             return {}
         for job in jobs:
             with job.contained():

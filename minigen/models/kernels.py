@@ -1,6 +1,5 @@
 """What a device brings to the core: its forward pass, its caches, its sampler and its prices."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -48,17 +47,6 @@ class Kernels(NamedTuple):
     min_chance: float  # that a drafted token is kept, below which it is not even priced
 
 
-class GpuLlama(Llama):
-    def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
-        return _fused_swiglu(gate, up)
-
-
-@functools.partial(mx.compile, shapeless=True)
-def _fused_swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    """One kernel in place of three. The CPU does without, as compiling there calls a C++ compiler."""
-    return gate * mx.sigmoid(gate) * up
-
-
 def _gpu_cost(rows: int) -> float:
     if rows <= len(METAL_COSTS):
         return METAL_COSTS[rows - 1]
@@ -76,8 +64,10 @@ CPU = Kernels(
     max_draft=15,
     min_chance=0.12,
 )
+# The core's forward pass is already the GPU's. `mx.compile` would save two launches a layer in SwiGLU, but a thread
+# that has used it aborts the process if it is still alive at exit, and any caller's thread may run a step.
 GPU = Kernels(
-    llama=GpuLlama,
+    llama=Llama,
     tuned=lambda matrix: matrix,
     caches=shelves.Shelves,
     sample=sample,

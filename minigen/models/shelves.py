@@ -136,17 +136,19 @@ class Selection:
 
 
 class Write:
-    """The one scatter that puts a pass's new keys and values on a shelf."""
+    """Puts the new keys of all rows on a shelf with one scatter, and their values with another."""
 
     def __init__(self, shelf: Shelf, entries: list[Entry], kv_heads: int) -> None:
         self.shelf = shelf
         self.select = Selection([token for entry in entries for token in entry.tokens])
         slots = mx.array([[entry.slot] for entry in entries for _ in entry.tokens], mx.int32)
         positions = mx.array([[position] for entry in entries for position in entry.positions], mx.int32)
-        self.where = (mx.array([[[0]], [[1]]]), slots, mx.array(list(range(kv_heads))), positions)
+        self.where = (slots, mx.array(list(range(kv_heads))), positions)  # together [tokens, kv_heads]
+        self.halves = mx.array(0), mx.array(1)
 
     def __call__(self, layer: Layer, k: mx.array, v: mx.array) -> None:
-        self.shelf.layers[layer.index][self.where] = mx.stack([self.select(k), self.select(v)])
+        for half, new in zip(self.halves, (k, v)):
+            self.shelf.layers[layer.index][half, *self.where] = self.select(new)
 
 
 class Read:

@@ -58,7 +58,7 @@ class Cursor(NamedTuple):
         is_array, start, last = self.frames[-1]
         if is_array:
             written = text[start : offset - 1].rstrip()
-            last = Item(last, compact(written), start + len(written), is_prose=self.last_prose >= start)
+            last = Item(last, compact(written), start, start + len(written), is_prose=self.last_prose >= start)
         return self._replace(frames=(*self.frames[:-1], Frame(is_array, offset, last)), in_key=not is_array)
 
     def may_become_prose(self) -> bool:

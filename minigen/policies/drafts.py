@@ -76,30 +76,22 @@ class Drafter:
     def _best_guess(self, job: Job, point: Point, history: str) -> Guess | None:
         pieces = job.vocabulary.tokens
         for guess in self._candidates(point, history):
-            if (
-                guess.token < len(pieces)
-                and pieces[guess.token]
-                and job.guide.advance(point.state, guess.token) is not None
-            ):
+            has_text = guess.token < len(pieces) and pieces[guess.token]
+            if has_text and job.guide.advance(point.state, guess.token) is not None:
                 return guess
         return None
 
     def _candidates(self, point: Point, history: str) -> Iterator[Guess]:
         """Candidates for the token after a point, best first. The constraint may forbid some."""
         yield from (Guess(token, FORCED) for token in forced_at(point).tokens[:1])
-        if not self._usual or not (text := self._usual.guide.forced_text(point.state)):
+        usual = self._usual
+        if not usual or not (text := usual.guide.forced_text(point.state)):
             yield from _copied(history)
             return
-        if (
-            len(text) > 1
-            and (token := self._usual.first_token(text)) is not None
-            and len(self._usual.guide.spell(text)) > 1
-        ):
-            yield Guess(token, FORCED)
-        # The last token is free to take in what follows. An earlier copy shows how, and after a key comes a colon.
-        yield from (Guess(guess.token, FORCED) for guess in _copied(history) if guess.kind > 1)
-        for longer in (text + b":", text):
-            if (token := self._usual.first_token(longer)) is not None:
+        if len(usual.guide.spell(text)) == 1:  # a last token may take in what follows, and an earlier copy shows how
+            yield from (Guess(guess.token, FORCED) for guess in _copied(history) if guess.kind > 1)
+        for longer in (text + b":", text):  # after a key comes a colon
+            if (token := usual.first_token(longer)) is not None:
                 yield Guess(token, FORCED)
 
 
@@ -130,4 +122,5 @@ def _copied(history: str) -> Iterator[Guess]:
 
 
 def _as_string(tokens: Sequence[int]) -> str:
+    """The same as joining `chr` of each, in a fifth of the time."""
     return array("i", tokens).tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")

@@ -116,7 +116,10 @@ def _find_repeat(job: Job) -> Repeat | None:
             value, end = json.JSONDecoder().raw_decode(written)
             if any(json.loads(item.text) == value for item in last.and_earlier()):
                 return Repeat(last, start, b"", written[end:].encode())
-        begun = compact(job.text[start:])
-        if item := next((item for item in last.and_earlier() if begun and item.text.startswith(begun)), None):
-            return Repeat(last, start, item.text[len(begun) :], b"")
+        begun = bytes(job.text[start:].lstrip())
+        for item in last.and_earlier() if begun else ():
+            # The model is shown the rest in its own spacing, if it has kept to that so far.
+            for whole, part in [(bytes(job.text[item.start : item.end].lstrip()), begun), (item.text, compact(begun))]:
+                if whole.startswith(part):
+                    return Repeat(last, start, whole[len(part) :], b"")
     return None

@@ -23,6 +23,7 @@ MAX_DROPPED_BUDGETS = 4
 
 _ENTRY = re.compile(rb"(?:^|(?<=\s)|(?<=\\n)|(?<=\"))\d{1,9}[.)] ")  # starts an entry of a numbered list in free text
 _SEPARATOR = re.compile(rb"(?:[\s,;]|\\n)*\Z")
+_BEFORE_ENTRY = re.compile(rb"(?:[\s,;]|\\n)*(?:\d+[.)]?|\\)?\Z")
 
 
 class Passage(NamedTuple):
@@ -74,6 +75,9 @@ class Loops(Policy):
         end, passage = job.last.size, job.last.notes[Loops]
         if passage:
             end = passage.repeats_start
+        if passage and passage.entry_start is not None:  # what looks like the next entry's number may be just that
+            tail = job.text[max(job.last.size - 48, passage.start) : job.last.size]
+            end = min(end, job.last.size - len(_BEFORE_ENTRY.findall(tail)[0]))
         for start, last, _ in reversed(_lists(job.last)):  # an inner cut may yet turn an outer item into a repeat
             end = min([end, *(run.start for run in last.open_runs(job.text, start, end).values())])
         return end
@@ -177,7 +181,7 @@ def _with_entry(passage: Passage, text: bytearray, start: int) -> Passage:
     written = bytes(text[passage.entry_start : start])
     written = written[: len(written) - len(_SEPARATOR.findall(written[-32:])[0])]
     as_json = b'"%s"' % written.replace(b"\\n", b"\n").translate(None, b'"\\')
-    entry = Item(passage.last_entry, as_json, passage.entry_start + len(written), is_prose=True)
+    entry = Item(passage.last_entry, as_json, passage.entry_start, passage.entry_start + len(written), is_prose=True)
     return passage._replace(entry_start=start, last_entry=entry)
 
 

@@ -77,23 +77,18 @@ class Reading(Policy):
                 return place.then("choice", start)
             case "thought" | "gap" if text[start] in WHITESPACE:
                 return place._replace(start=start + 1)
-            case "thought" if (at := _find(text, stages.closer, start, new)) >= 0:
-                following: Stage = "gap" if stages.has_gap else "choice"
-                return place.then(following, at + len(stages.closer), end=_trimmed(text, start, at))
+            case "thought" if found := _find(text, stages.ends_of["thought"], start, new):
+                end = _trimmed(text, start, found.start)
+                return place.then("gap" if stages.has_gap else "choice", found.stop, end)
             case "gap":
                 return place.then("choice", start)
             case "choice" if stages.calls.required or text.startswith(tuple(stages.call_starts), start):
                 return place.then("call", start)
             case "choice" if not any(call.startswith(text[start:]) for call in stages.call_starts):
-                if stages.is_prose:
-                    return place.then("text", start)
-                return (
-                    _with_cursor(place.then("answer", start), text, new)
-                    if self.is_json
-                    else place.then("answer", start)
-                )
-            case "text" if stages.call_marker and (at := _find(text, stages.call_marker, start, new)) >= 0:
-                return place.then("call", at, end=_trimmed(text, start, at))
+                following = place.then("text" if stages.is_prose else "answer", start)
+                return _with_cursor(following, text, new) if self.is_json else following
+            case "text" if found := _find(text, stages.ends_of["text"], start, new):
+                return place.then("call", found.start, end=_trimmed(text, start, found.start))
             case "call" if self._call_head and (head := self._call_head.match(text, start)):
                 return _with_cursor(place.then("arguments", head.end()), text, new)._replace(name=head[1].decode())
             case "arguments" if place.cursor and place.cursor.end:
@@ -107,6 +102,9 @@ class Reading(Policy):
         return first[self.stages.thought]
 
     def settled(self, job: Job) -> int:
+        place = place_of(job.last)
+        if place.cursor and place.cursor.frames and place.cursor.string_start is None:
+            return _trimmed(job.text, place.start, job.last.size)  # a list may yet be closed before this whitespace
         return self.shown_end(job, job.last)
 
     def shown_end(self, job: Job, point: Point) -> int:
@@ -114,9 +112,9 @@ class Reading(Policy):
         place = place_of(point)
         if place.stage in UNDECIDED:
             return place.start
-        markers = {"thought": self.stages.closer, "text": self.stages.call_marker} if self.stages else {}
-        if marker := markers.get(place.stage):
-            return _trimmed(job.text, place.start, before_any_part(job.text, marker, place.start, point.size))
+        if self.stages and (markers := self.stages.ends_of.get(place.stage)):
+            end = min(before_any_part(job.text, marker, place.start, point.size) for marker in markers)
+            return _trimmed(job.text, place.start, end)
         return point.size
 
 
@@ -135,8 +133,12 @@ def _with_cursor(place: Place, text: bytearray, new: int) -> Place:
     return place._replace(cursor=Cursor().advance(text[:new], place.start) if place.start < new else Cursor())
 
 
-def _find(text: bytearray, marker: bytes, start: int, new: int) -> int:
-    return text.find(marker, max(start, new - len(marker) + 1))
+def _find(text: bytearray, markers: set[bytes], start: int, new: int) -> range | None:
+    """Where one of these markers stands, if the new bytes have completed one."""
+    for marker in markers:
+        if (at := text.find(marker, max(start, new - len(marker) + 1))) >= 0:
+            return range(at, at + len(marker))
+    return None
 
 
 def _trimmed(text: bytearray, start: int, end: int) -> int:

@@ -30,6 +30,7 @@ class Run(NamedTuple):
 class Item:
     previous: "Item | None"
     text: bytes  # as JSON, without whitespace between its parts
+    start: int
     end: int
     is_prose: bool  # whether it holds free text
 

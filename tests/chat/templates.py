@@ -1,4 +1,4 @@
-"""Chat templates in the shapes that real ones have, each with its markers and a way to write calls as its model would."""
+"""Chat templates in the shapes that real ones have, each with its markers and its way to write calls."""
 
 import json
 from typing import NamedTuple

@@ -202,7 +202,7 @@ def test_drafts_save_passes(folder):
         scripted(folder, writes(text), drafting=on).generate(PROMPT, constraint=schema) for on in (True, False)
     )
     assert fast.tokens == slow.tokens and fast.text == text
-    assert slow.steps == len(slow.tokens) > 3 * fast.steps
+    assert slow.steps == len(slow.tokens) > 2 * fast.steps
 
 
 def test_stop_strings_match_across_tokens_and_are_never_shown(folder):

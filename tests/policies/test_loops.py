@@ -203,3 +203,11 @@ def test_a_real_model_that_loops(smollm):
     schema = JsonSchema({"type": "object", "properties": {"results": STRINGS}, "required": ["results"]})
     result = smollm.generate("List 50 hospitals in Houston.", constraint=schema, max_tokens=1000)
     assert result.finish_reason == "repetition" and result.value["results"] and len(result.tokens) < 300
+
+
+@pytest.mark.parametrize("schema", [STRINGS, UNIQUE])
+def test_whitespace_before_a_comma_is_not_shown_too_early(schema, folder):
+    stream = scripted(folder, writes('["a"\n  ' + ',"a"\n  ' * 99), drafting=False).stream(
+        PROMPT, constraint=JsonSchema(schema)
+    )
+    assert "".join(stream) == stream.result.text == '["a"]'
