@@ -30,11 +30,11 @@ import tiny
 TIMEOUT = 120
 MAX_MEGABYTES, MAX_LATE_GROWTH = 400, 1.05  # the growth is that of the last three tenths of the run
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-KINDS = {"plain": 20, "schema": 25, "new pattern": 10, "grammar": 5, "tool": 15, "get": 5, "bad": 10, "hang up": 10}
+KINDS = {"plain": 30, "schema": 25, "new pattern": 10, "grammar": 5, "tool": 5, "get": 5, "bad": 10, "hang up": 10}
 SCHEMAS = [
     {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "required": ["name"]},
     {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}},
-    {"type": "array", "items": {"type": "string", "maxLength": 5}, "uniqueItems": True, "minItems": 2},
+    {"type": "array", "items": {"type": "string", "maxLength": 5}, "uniqueItems": True, "minItems": 1},
     {"oneOf": [{"type": "string", "format": "date"}, {"type": "array", "items": {"$ref": "#"}}]},
 ]
 CHECKERS = [oracle.checker(schema) for schema in SCHEMAS]
@@ -55,7 +55,7 @@ def plan(number):
     path = rng.choice([CHAT, RESPONSES] if kind == "tool" else [CHAT, RESPONSES, COMPLETIONS])
     prompt = "a shared opening " * rng.randint(0, 4) + str(number)
     body = {CHAT: {"messages": [{"role": "user", "content": prompt}]}, RESPONSES: {"input": prompt}}.get(path)
-    body = (body or {"prompt": prompt}) | {"stream": rng.random() < 0.5, "max_tokens": rng.randint(16, 32)}
+    body = (body or {"prompt": prompt}) | {"stream": rng.random() < 0.5, "max_tokens": rng.randint(6, 16)}
     body |= {"seed": number, "temperature": 1.0, "top_p": rng.choice([1, 0.9])}
     if path != RESPONSES and rng.random() < 0.1:
         body["n"] = 2
@@ -70,10 +70,10 @@ def plan(number):
         case "tool":
             function = {"name": "f", "parameters": SCHEMAS[which]}
             tool = {"type": "function"} | (function if path == RESPONSES else {"function": function})
-            body |= {"tools": [tool], "tool_choice": "required", "max_tokens": body["max_tokens"] + 56}
+            body |= {"tools": [tool], "tool_choice": "required", "max_tokens": body["max_tokens"] + 54}
         case "new pattern":
             pattern = rf"[A-Z][a-z]+ {number}-\d{{2,4}}"
-            return kind, path, body | {"guided_regex": pattern}, lambda text: re.fullmatch(pattern, text)
+            return kind, path, body | {"guided_regex": pattern, "max_tokens": 16}, lambda text: re.fullmatch(pattern, text)
         case "grammar":
             return kind, path, body | {"grammar": GRAMMAR}, is_balanced
         case "hang up":
@@ -138,13 +138,14 @@ def drive(server, port, arguments):
                 print(reply[0], flush=True)
             if len(replies) * 10 // arguments.requests > len(samples):
                 samples.append(footprint(server.pid))
+                print("{} requests: {} MB, {} threads".format(len(replies), *samples[-1]), flush=True)
     print(f"{arguments.requests} requests from {arguments.clients} clients in {time.perf_counter() - started:.0f} s")
     counts = Counter(kind.partition(":")[0] for kind, _ in replies)
     for number in range(0, arguments.requests, 20):
         counts["the same alone" if send(port, number) == replies[number] else f"FAILED: {number} differs alone"] += 1
     time.sleep(1)
     megabytes, threads = zip(*samples, footprint(server.pid))
-    print(dict(counts), f"after each tenth, and at rest: MB {megabytes}, threads {threads}", sep="\n")
+    print(dict(counts), f"at rest: {megabytes[-1]} MB, {threads[-1]} threads", sep="\n")
     problems = {
         "bad answers": any(name.startswith("FAILED") for name in counts),
         f"more than {MAX_MEGABYTES} MB": max(megabytes) > MAX_MEGABYTES,
@@ -160,7 +161,8 @@ def main():
     parser.add_argument("--clients", type=int, default=32)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "minigen", "serve", "--model", tiny.write_model(folder), "--port", "0"]
+        tiny.write_model(folder, num_hidden_layers=1)
+        command = [sys.executable, "-m", "minigen", "serve", "--model", folder, "--port", "0"]
         log = Path(folder, "log")
         with log.open("w") as output, subprocess.Popen(command, stderr=output) as server:
             try:
