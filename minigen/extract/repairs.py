@@ -84,15 +84,15 @@ def _mask(shape: Shape, node: Node | None, passage: str, is_sparing: bool) -> Js
 
     if shape.is_a("array") or "items" in shape.keywords or shape.prefix:
         count = max(len(children), len(shape.prefix))
-        mask: Json = {"items": inner(count), "minItems": len(children)}
-        if count:
-            mask["prefixItems"] = list(map(inner, range(count)))
+        # This older form of `prefixItems` means the same in every draft.
+        mask: Json = {"items": list(map(inner, range(count + 1))), "additionalItems": inner(count)}
+        mask["minItems"] = len(children)
         if is_sparing and not shape.prefix:
             mask["maxItems"] = max(count, shape.keywords.get("minItems", 0))
             mask["uniqueItems"] = shape.item.is_a("string") and shape.item.is_quote
         return mask
     if shape.is_a("object") or shape.fields:
-        keys = [*shape.fields, *children, *shape.keywords.get("required", ())]
+        keys = [*shape.fields, *found, *shape.keywords.get("required", ())]
         mask = {"properties": {key: inner(key) for key in keys}, "required": list(found)}
         if shape.keywords.get("additionalProperties"):
             mask["additionalProperties"] = _mask(shape.item, None, passage, is_sparing)
