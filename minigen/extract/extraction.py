@@ -6,6 +6,7 @@ from minigen.constraint import JsonSchema
 from minigen.engine.request import FinishReason, Result
 from minigen.errors import RequestError
 from minigen.extract import repairs
+from minigen.extract.doubts import drop_strays
 from minigen.extract.merging import absorb, tidy
 from minigen.extract.nodes import Node
 from minigen.extract.questions import Question, allowed, blank, questions
@@ -35,6 +36,8 @@ def extract(
     for reading, answer in reader.read(readings):
         absorb(reading.question.node, answer, text)
     tidy(root, text)
+    for reading in {reading.question: reading for reading in readings if reading.question.has_examples}.values():
+        drop_strays(reader, reading)
     problem = _failure(reader) or _repair(reader, root, instructions)
     return _result(reader.results, root, constraint, problem)
 

@@ -19,7 +19,7 @@ def absorb(node: Node, later: Node, text: str) -> None:
         node.value, node.span, node.piece = declared | node.value, node.span or later.span, later.piece
     elif is_alike and isinstance(node.value, list) and not node.shape.prefix:
         node.value += later.value
-    elif is_alike and node.is_quote and node.span and later.span and overlap(node.span, later.span):
+    elif is_alike and node.is_quote and node.span and later.span and node.meets(later):
         node.span = min(node.span[0], later.span[0]), max(node.span[1], later.span[1])  # a border may have cut either
         node.value, node.piece = text[slice(*node.span)], later.piece
     elif node.is_missing or (_is_in_text(later) and not _is_in_text(node)):
@@ -81,15 +81,11 @@ def _repeats(item: Node, earlier: Node) -> bool:
     if item.piece == earlier.piece:
         return bool(pairs) and item.json() == earlier.json() and all(one.span == other.span for one, other in telling)
     if telling:
-        return all(_meet(*pair) for pair in telling)
+        return all(one.meets(other) for one, other in telling)
     # They have no field in common, as when a piece begins below the heading of a nested list.
     if _is_in_text(item) and _is_in_text(earlier):
-        return any(_meet(one, other) for (_, one), (_, other) in itertools.product(item.leaves(), earlier.leaves()))
+        return any(one.meets(other) for (_, one), (_, other) in itertools.product(item.leaves(), earlier.leaves()))
     return item.json() == earlier.json()
-
-
-def _meet(one: Node, other: Node) -> bool:
-    return bool(one.span and other.span and overlap(one.span, other.span))
 
 
 def _first_of_equals(items: list[Node]) -> list[Node]:

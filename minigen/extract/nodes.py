@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from minigen.extract.pieces import Span
+from minigen.extract.pieces import Span, overlap
 from minigen.extract.shapes import Shape
 
 
@@ -49,6 +49,9 @@ class Node:
     @property
     def is_missing(self) -> bool:
         return self.value is None or self.is_invented
+
+    def meets(self, other: "Node") -> bool:
+        return bool(self.span and other.span and overlap(self.span, other.span))
 
     def leaves(self, pointer: str = "", in_lists: bool = True) -> Iterator[tuple[str, "Node"]]:
         """Every scalar with its JSON pointer, in the order of the JSON."""

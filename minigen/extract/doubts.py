@@ -1,0 +1,40 @@
+"""Drop strays from a list of strings. Given a piece that has no true item, a small model lists something else.
+
+So each item is read again by itself. Names such as titles mean nothing without their sentence, so this counts only
+in a list where several items are recognised even alone. An item that fails has one more chance, in its piece.
+"""
+
+import json
+
+from minigen.extract.nodes import Node
+from minigen.extract.reader import Reader, Reading
+
+EVIDENCE = 3  # so many items must be likely alone
+LIKELY = 0.5
+
+
+def drop_strays(reader: Reader, first: Reading) -> None:
+    """`first` is any of the readings that filled the list."""
+    question = first.question
+    items: list[Node] = question.node.value or []
+    if len(items) <= EVIDENCE:
+        return
+    alone = _likelihoods(reader, items, [first._replace(piece=item.span or item.piece) for item in items])
+    clearest = sorted(items, key=lambda item: -alone[item])[:EVIDENCE]
+    if alone[clearest[-1]] < LIKELY:
+        return
+    doubted = [item for item in items if not alone[item]]
+    examples = json.dumps([item.value for item in clearest], ensure_ascii=False)
+    guided = question._replace(task=f"{question.task}\nAnother text had these: {examples}")
+    again = _likelihoods(reader, doubted, [Reading(guided, item.piece, first.constraint) for item in doubted])
+    question.node.value = [item for item in items if alone[item] or again[item]]
+
+
+def _likelihoods(reader: Reader, items: list[Node], readings: list[Reading]) -> dict[Node, float]:
+    """How likely each item is in the answer to its reading, which is 0 if it is not there."""
+    answers = dict(reader.read(list(dict.fromkeys(readings))))
+    found = {}
+    for item, reading in zip(items, readings):
+        listed = answers[reading].value if reading in answers else [item]
+        found[item] = max((other.likelihood for other in listed if other.meets(item)), default=0)
+    return found
