@@ -14,10 +14,10 @@ LIKELY = 0.5
 
 
 def drop_strays(reader: Reader, first: Reading) -> None:
-    """`first` is any of the readings that filled the list."""
+    """`first` is any of the readings of a question. Only a list of quotes is changed."""
     question = first.question
-    items: list[Node] = question.node.value or []
-    if len(items) <= EVIDENCE:
+    shape, items = question.node.shape, list(question.node.children.values())
+    if not (shape.is_list and shape.item.is_only_quote) or len(items) <= EVIDENCE:
         return
     alone = _likelihoods(reader, items, [first._replace(piece=item.span or item.piece) for item in items])
     clearest = sorted(items, key=lambda item: -alone[item])[:EVIDENCE]

@@ -9,7 +9,7 @@ from minigen.extract import repairs
 from minigen.extract.doubts import drop_strays
 from minigen.extract.merging import absorb, tidy
 from minigen.extract.nodes import Node
-from minigen.extract.questions import Question, allowed, blank, questions
+from minigen.extract.questions import FIELDS_TASK, Question, allowed, blank, questions
 from minigen.extract.reader import Engine, Progress, Reader, Reading
 from minigen.extract.shapes import Shape
 
@@ -36,7 +36,7 @@ def extract(
     for reading, answer in reader.read(readings):
         absorb(reading.question.node, answer, text)
     tidy(root, text)
-    for reading in {reading.question: reading for reading in readings if reading.question.has_examples}.values():
+    for reading in {reading.question: reading for reading in readings}.values():
         drop_strays(reader, reading)
     problem = _failure(reader) or _repair(reader, root, instructions)
     return _result(reader.results, root, constraint, problem)
@@ -68,7 +68,7 @@ def _repair(reader: Reader, root: Node, instructions: str | None) -> str | None:
         readings = []
         for node, path in misfits:
             key = "_".join(step for step in path if isinstance(step, str))
-            question = Question(node, key, instructions or "Extract the fields from the text.", repairs.PASSAGE)
+            question = Question(node, key, instructions or FIELDS_TASK, repairs.PASSAGE)
             within = node.piece if path and isinstance(path[-1], int) else (0, len(reader.text))
             passage = repairs.best_passage(reader.text, reader.pieces(question, within) or [within], question)
             constraint = repairs.constraint_for(question, reader.text[slice(*passage)])

@@ -17,6 +17,7 @@ STRINGS_PIECE, ITEMS_PIECE, FIELDS_PIECE = 250, 600, 8000
 RESULTS = "results"
 VAGUE_NAMES = {RESULTS, "items", "values", "list", "data", "answers"}
 NOT_SHOWN = {"title", "x-quote", "required", "minItems"}
+FIELDS_TASK = "Extract the fields from the text."
 COPY = "Copy each value word for word from the text. If there are none, give an empty list."
 EXAMPLES = {
     "ships": (
@@ -72,13 +73,13 @@ def blank(shape: Shape, length: int) -> Node:
 
 def questions(root: Node, instructions: str | None) -> Iterator[Question]:
     if _has_single_fields(root.shape):
-        yield Question(root, None, instructions or "Extract the fields from the text.", skips_lists=True)
+        yield Question(root, None, instructions or FIELDS_TASK, skips_lists=True)
     for path, node, descriptions in _lists(root, [], []):
-        name, item = "_".join(path) or RESULTS, node.shape.item
+        name = "_".join(path) or RESULTS
         is_said = name in VAGUE_NAMES and (instructions or descriptions)
         sentences = [instructions, None if is_said else _listing(name.replace("_", " ")), *descriptions]
         task = "\n".join(filter(None, sentences))
-        if item.is_a("string") and item.is_quote:
+        if node.shape.item.is_only_quote:
             yield Question(node, RESULTS, task, STRINGS_PIECE, has_examples=True)  # they teach best under one key
         else:
             yield Question(node, name, task, ITEMS_PIECE)
@@ -99,7 +100,7 @@ def allowed(shape: Shape, skips_lists: bool, is_partial: bool) -> Json:
                 fields[key] = {"anyOf": [fields[key], {"type": "null"}]}
         required = list(filter(shape.requires, fields))
         return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
-    if shape.is_a("string") and shape.is_quote:
+    if shape.is_only_quote:
         return {"anyOf": [shape.source, {"type": "number"}]}  # models write 4 where the quote is "4"
     return {"allOf": [shape.source]}
 

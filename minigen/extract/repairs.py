@@ -89,7 +89,7 @@ def _mask(shape: Shape, node: Node | None, passage: str, is_sparing: bool) -> Js
         mask["minItems"] = len(children)
         if is_sparing and not shape.prefix:
             mask["maxItems"] = max(count, shape.keywords.get("minItems", 0))
-            mask["uniqueItems"] = shape.item.is_a("string") and shape.item.is_quote
+            mask["uniqueItems"] = shape.item.is_only_quote
         return mask
     if shape.is_a("object") or shape.fields:
         keys = [*shape.fields, *found, *shape.keywords.get("required", ())]

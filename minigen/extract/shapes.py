@@ -122,6 +122,10 @@ class Shape:
         """Whether a string here must stand in the text."""
         return not self.is_exempt and NOT_QUOTED.isdisjoint(self.keywords)
 
+    @property
+    def is_only_quote(self) -> bool:
+        return self.is_quote and self.is_a("string")
+
     def _inner(self, source: Any) -> "Shape":
         return replace(self, source=source, may_quote=not self.is_exempt, outer=(*self.outer, self.keywords))
 

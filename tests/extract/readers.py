@@ -6,7 +6,6 @@ import re
 
 import jsonschema
 
-from minigen.extract.extraction import extract
 from tests.scripted import scripted
 
 STRING = {"type": "string"}
@@ -44,6 +43,8 @@ def reading(folder, answer, **options):
 
     engine = scripted(folder, script, **options)
     engine.prompts = []
+    scores = engine._batch.submit.scores
+    engine._batch.submit.scores = lambda context: [10 * score for score in scores(context)]  # so that it is sure
     return engine
 
 
@@ -56,7 +57,7 @@ def strings(value, pointer=""):
 
 
 def checked(engine, text, schema, **options):
-    result = extract(engine, text, schema, **options)
+    result = engine.extract(text, schema, **options)
     assert result.error is None, result.error
     jsonschema.validate(result.value, schema)
     assert json.loads(result.text) == result.value

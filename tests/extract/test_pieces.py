@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+import tiny
 
 from minigen.extract.extraction import extract
 from minigen.extract.pieces import cut
@@ -131,6 +132,14 @@ def test_a_small_cache_makes_small_pieces(folder):
     assert checked(engine, " and then we met with ".join(names), listing(STRING)).value == names
 
 
+def test_examples_are_shown_where_the_context_has_room(folder, tmp_path):
+    roomy = tiny.write_model(tmp_path, max_position_embeddings=4096)
+    for model, has_examples in [(roomy, True), (folder, False)]:
+        engine = reading(model, lambda _: {"results": ["brass", "Ada"]})
+        assert checked(engine, "We met Ada.", record(people=listing(STRING))).value == {"people": ["Ada"]}
+        assert ("brass" in engine.prompts[0]) == has_examples
+
+
 def test_a_piece_that_is_cut_short_is_reported(folder):
     engine = reading(folder, lambda piece: {"results": re.findall(r"N\d+Q", piece)})
     text = "N1Q. " + "Nothing to see. " * 40 + " ".join(f"N{number}Q" for number in range(2, 20)) + " Nothing." * 60
@@ -162,3 +171,20 @@ def test_a_piece_that_fails_is_an_error_that_keeps_the_rest(folder, expects_fall
     result = extract(reading(folder, answer), "Ada. " + "Nothing to see. " * 40 + "boom", listing(STRING))
     assert (result.finish_reason, result.value, result.text) == ("error", None, '["Ada"]')
     assert "boom" in result.error
+
+
+def test_strays_are_dropped_only_where_other_items_stand_alone(folder):
+    """The model takes a stray when a piece has no club. It knows "Dawn" only from its sentence."""
+
+    def answer(piece):
+        clubs = re.findall(r"\w+ Club|(?<=joined )Dawn", piece)
+        is_guided = "Another text had" in engine.prompts[-1]
+        return {"results": clubs or ([] if is_guided else re.findall("(?<=a )chair", piece))}
+
+    def text_with(clubs):
+        return "".join(f"{words}. " + "Nothing to see. " * 16 for words in [*clubs, "We joined Dawn", "Take a chair"])
+
+    engine = reading(folder, answer)
+    clubs = ["Chess Club", "Golf Club", "Book Club"]
+    assert checked(engine, text_with(clubs), listing(STRING)).value == [*clubs, "Dawn"]
+    assert checked(engine, text_with(clubs[:2]), listing(STRING)).value == [*clubs[:2], "Dawn", "chair"]

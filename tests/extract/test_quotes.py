@@ -8,7 +8,6 @@ import pytest
 import tiny
 
 import minigen
-from minigen.extract.extraction import extract
 from minigen.extract.nodes import Node
 from minigen.extract.quotes import Finder
 from minigen.extract.shapes import Shape
@@ -110,7 +109,7 @@ def test_likelihoods_come_from_each_values_own_tokens(folder):
     def unsure_of_one_token(context):
         logits = scores(context)
         written = b"".join(engine.vocabulary.tokens[token] for token in context)
-        return [logit / 90 for logit in logits] if written.endswith(doubted) else logits
+        return [logit / 900 for logit in logits] if written.endswith(doubted) else logits
 
     engine._batch.submit.scores = unsure_of_one_token
     for doubted, value in [(b'"a": "p', {"a": None, "b": "4 pens"}), (b'"b": "4', {"a": "pens", "b": None})]:  # noqa: B007
@@ -141,7 +140,7 @@ class Invoice(pydantic.BaseModel):
 def test_a_pydantic_class(folder):
     paid = {"kind": "card", "holder": "ada lovelace"}
     answer = {"lines": [{"name": "PENS", "price": 4}], "day": "1843-07-10", "note": "none", "paid": paid}
-    result = extract(reading(folder, lambda _: answer), TEXT, Invoice)
+    result = reading(folder, lambda _: answer).extract(TEXT, Invoice)
     paid = Card(kind="card", holder="Ada  Lovelace")
     assert result.value == Invoice(lines=[Line(name="pens", price=4)], day=date(1843, 7, 10), paid=paid)
     assert list(result.spans) == ["/lines/0/name", "/paid/holder"]
@@ -155,7 +154,7 @@ def test_a_validators_objection_is_an_error_that_keeps_the_text(folder):
         def refuse(cls, name):
             raise ValueError("not this one")
 
-    result = extract(reading(folder, lambda _: {"name": "pens"}), TEXT, Picky)
+    result = reading(folder, lambda _: {"name": "pens"}).extract(TEXT, Picky)
     assert (result.finish_reason, result.value, result.text) == ("error", None, '{"name":"pens"}')
     assert "not this one" in result.error
 
@@ -218,7 +217,7 @@ def test_an_empty_text(engine, text):
     ],
 )
 def test_a_value_that_cannot_fit_says_why(engine, text, schema, place):
-    result = extract(engine, text, schema, max_tokens=40)
+    result = engine.extract(text, schema, max_tokens=40)
     assert (result.finish_reason, result.value) == ("error", None)
     assert f"nothing that fits the schema at {place}" in result.error
 
@@ -238,4 +237,4 @@ def test_a_value_that_cannot_fit_says_why(engine, text, schema, place):
 )
 def test_bad_arguments(engine, arguments, message):
     with pytest.raises(minigen.MinigenError, match=message):
-        extract(engine, **{"text": "Ada", "schema": record(name=STRING)} | arguments)
+        engine.extract(**{"text": "Ada", "schema": record(name=STRING)} | arguments)
