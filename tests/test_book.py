@@ -8,17 +8,23 @@ A picture is made with `dot -Tsvg NAME.dot -o NAME.svg`. An automaton's NAME.dot
 """
 
 import contextlib
+import functools
 import html
 import io
+import os
 import random
 import re
 import shlex
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import minigen
 from minigen.cli import main
+from minigen.core import load as core_load
+from minigen.models import hub
 
 ROOT = Path(__file__).resolve().parent.parent
 CHAPTERS = sorted(ROOT.glob("docs/tour/*.md"))
@@ -56,7 +62,21 @@ def printed(code, variables):
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 
+@pytest.fixture(scope="module")
+def loading_once():
+    """Each chapter loads the model for itself. Here they share it, unless they ask for other kernels."""
+    load = minigen.load
+    for_kernels = functools.cache(lambda _: functools.cache(load))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(minigen, "load", lambda *args, **kw: for_kernels(os.getenv("MINIGEN_KERNELS"))(*args, **kw))
+        for owner, name in [(hub, "locate"), (core_load, "load"), (minigen.Vocabulary, "from_file")]:
+            patch.setattr(owner, name, functools.cache(getattr(owner, name)))
+        yield
+
+
 @each(PAGES)
+@pytest.mark.usefixtures("loading_once")
+@mock.patch.dict(os.environ)
 def test_examples_print_what_is_shown_and_exercises_can_be_solved(path):
     random.seed(0)
     variables = {"__name__": __name__}
@@ -68,7 +88,7 @@ def test_examples_print_what_is_shown_and_exercises_can_be_solved(path):
         if CHECK in code:
             stub, check = code.split(CHECK)
             exec(stub, variables)
-            with pytest.raises((AssertionError, AttributeError, TypeError, ValueError)):
+            with pytest.raises((AssertionError, AttributeError, TypeError, ValueError, minigen.ConstraintError)):
                 exec(check, variables)
             _, solution = next(blocks)
             exec(solution + check, variables)
