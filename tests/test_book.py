@@ -69,8 +69,8 @@ def loading_once():
     for_kernels = functools.cache(lambda _: functools.cache(load))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(minigen, "load", lambda *args, **kw: for_kernels(os.getenv("MINIGEN_KERNELS"))(*args, **kw))
-        for owner, name in [(hub, "locate"), (core_load, "load"), (minigen.Vocabulary, "from_file")]:
-            patch.setattr(owner, name, functools.cache(getattr(owner, name)))
+        patch.setattr(core_load, "load", functools.cache(core_load.load))
+        patch.setattr(hub, "locate", functools.cache(hub.locate))
         yield
 
 
