@@ -7,6 +7,7 @@ request. An independent checker judges the answer. The exit status is 1 if a cas
 """
 
 import argparse
+import gc
 import json
 import random
 import re
@@ -213,6 +214,7 @@ def main():
     parser.add_argument("names", nargs="*", help="run the cases whose names hold one of these; also 'together', 'long'")
     parser.add_argument("--tokenizer", help="a byte-level tokenizer.json (default: SmolLM2's)")
     arguments = parser.parse_args()
+    gc.freeze()  # the checker has loaded 100,000 objects, which would add to each pause of the cycle collector
 
     def chosen(name):
         return not arguments.names or any(part in name for part in arguments.names)
@@ -220,6 +222,7 @@ def main():
     path, encoder, eos = conformance.open_tokenizer(arguments)
     with tempfile.TemporaryDirectory() as folder, open(path, "rb") as file:
         settings = {"vocab_size": encoder.get_vocab_size(), "eos_token_id": eos, "max_position_embeddings": 16_384}
+        settings |= {"hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
         engine = minigen.load(tiny.write_model(folder, json.load(file), **settings))
     engine.generate([5], constraint=minigen.JsonSchema({}), max_tokens=5)  # builds the vocabulary's tables
     print("| Constraint | Compile, s | Longest step, s | Answer, s | Tokens | Valid |\n|---|---|---|---|---|---|")

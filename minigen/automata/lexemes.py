@@ -23,7 +23,7 @@ from minigen.automata.trie import SortedTokens, Trie
 from minigen.core.memo import allowance, memo, meter
 from minigen.core.terms import ANYTHING, Repeat, Term, Words, sequence
 
-COSTLY_CACHE_BYTES = 48 << 20
+COSTLY_CACHE_BYTES = 32 << 20
 LARGE_BLOCK = 300
 COSTLY_NODES = 20
 WIDE_TOKENS = 4000  # a trie of fewer tokens is always walked node by node
@@ -74,6 +74,7 @@ class Lexemes:
         self.columns = Columns(texts, self._sorted)
         self._character_counts = _count_characters(texts)
         self._costly: Recent[Walk] = Recent(COSTLY_CACHE_BYTES)  # the walks that are worth keeping longer
+        self._exit_tries: Recent[Trie] = Recent(COSTLY_CACHE_BYTES // 2)
         allowance.watch(self._costly)
         self._at_most = functools.cache(self._find_at_most)
 
@@ -136,9 +137,7 @@ class Lexemes:
     def _walk_of(self, ids: Sequence[Sequence[int]], exits: list[Trie]) -> Walk:
         exits = [node for node in exits if node.children]
         if len(exits) > 1:
-            key = frozenset(exits)
-            merged = Walk(exits=(Trie(self._sorted, [span for node in exits for span in node.spans]),))
-            exits = list((self._costly.get(key) or self._costly.put(key, merged, 1000 * len(key))).exits)
+            exits = [self._merged(frozenset(exits))]
         return Walk(frozenset([Block(ids)] if ids else ()), tuple(exits)) if ids or exits else NO_WALK
 
     def _walk_columns(self, lexeme: Term, trie: Trie) -> Walk:
@@ -146,15 +145,25 @@ class Lexemes:
         return self._costly.get(key) or self._keep(key, *self.columns.run(lexeme, self._cut(trie), self._need))
 
     def _keep(self, key: Hashable, groups: dict[Need, int], exits: Cut) -> Walk:
-        """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
-        size = sum(bits.bit_length() // 7 for bits in [*groups.values(), *dict(exits.by_column).values()])
-        tries = self._costly.get(exits)
-        if not tries:
-            count = exits.size()
-            trie = WideTrie(self._sorted, exits) if count > WIDE_TOKENS else Trie(self._sorted, exits)
-            tries = self._costly.put(exits, Walk(exits=(trie,) if count else ()), size + 500 * min(count, WIDE_TOKENS))
+        size = sum(bits.bit_length() // 7 for bits in groups.values())
         allowance.spend(size // 4)
-        return self._costly.put(key, tries._replace(blocks=frozenset([Block(groups=groups)])), 2 * size)
+        walk = Walk(frozenset([Block(groups=groups)]), (self._trie_of(exits),) if exits.by_column else ())
+        return self._costly.put(key, walk, 2 * size)
+
+    # Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows.
+
+    def _merged(self, nodes: frozenset[Trie]) -> Trie:
+        if trie := self._exit_tries.get(nodes):
+            return trie
+        trie = Trie(self._sorted, [span for node in nodes for span in node.spans])
+        return self._exit_tries.put(nodes, trie, 1000 * len(nodes))
+
+    def _trie_of(self, exits: Cut) -> Trie:
+        if trie := self._exit_tries.get(exits):
+            return trie
+        count = exits.size()
+        trie = WideTrie(self._sorted, exits) if count > WIDE_TOKENS else Trie(self._sorted, exits)
+        return self._exit_tries.put(exits, trie, len(self.texts) * 2 + 500 * min(count, WIDE_TOKENS))
 
     @memo
     def _cut(self, trie: Trie) -> Cut:
@@ -184,9 +193,8 @@ class Lexemes:
             tokens &= self._at_most(min(high - need.characters, self.longest))
             kept[need] |= tokens & long_enough
             for count in range(low) if need.size else ():  # such a token leaves the string open, and too short
-                kept[Need(low - count, need.size + low - count)] |= (
-                    tokens & self._at_most(count) & ~self._at_most(count - 1)
-                )
+                just_so_many = self._at_most(count) & ~self._at_most(count - 1)
+                kept[Need(low - count, need.size + low - count)] |= tokens & just_so_many
         exits = self._cut(tries[0]) if tries else Cut(self.columns, ())
         exits = exits.only(self._at_most(min(high, self.longest)) & long_enough)
         return self._keep((string, low, high), {need: tokens for need, tokens in kept.items() if tokens}, exits)

@@ -128,7 +128,7 @@ class Masker:
         flags = _set(self.columns.flags(bits), banned, 0)
         lists = [[token for token in ids if token not in banned] for block in blocks for ids in block.lists]
         for ids in lists:
-            _set(flags, ids if ids and passes(ids[-1]) else (), 1)
+            _set(flags, ids if ids and passes(max(ids)) else (), 1)
         for token in self.root.along(state.ending.pieces()):
             flags[token] = passes(token)
         return bytes(_set(flags, self.eos_ids, complete))

@@ -78,9 +78,9 @@ def spell(symbols: Charset, style: Style) -> Term:
 
 def _unicode_escape(symbols: Charset) -> Term:
     """What follows the backslash: uXXXX, or a whole surrogate pair, never half of one."""
-    single = utf8.in_digits(utf8.window(symbols, 0, 0x10000), [HEX] * 4)
+    single = utf8.in_digits(utf8.clipped(symbols, 0, 0x10000), [HEX] * 4)
     high = [HEX[0xD:0xE], HEX[0x8:0xC], HEX, HEX]
     between = [[charset.of("\\")], [charset.of("u")]]  # digits with a single value
     low = [HEX[0xD:0xE], HEX[0xC:], HEX, HEX]
-    pair = utf8.in_digits(utf8.window(symbols, 0x10000, 0x110000, shift=0x10000), high + between + low)
+    pair = utf8.in_digits(utf8.clipped(symbols, 0x10000, 0x110000, shift=0x10000), high + between + low)
     return cat(exactly(b"u"), any_of(single, pair))

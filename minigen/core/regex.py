@@ -72,13 +72,13 @@ class Parser:
 
     def counts(self) -> tuple[int, float] | None:
         start = self.at
-        # A second "?" makes a repeat lazy, which matches the same texts.
-        found = self.next_is("*+?{") and self.take(r"(?:([*+?])|\{(?=[\d,])(\d*)(,?)(\d*)\})\??")
-        if not found:
+        if not self.next_is("*+?{"):
             return None
-        sign, low, comma, high = found.groups()
-        if sign:
-            return {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}[sign]
+        if found := self.take(r"([*+?])\??"):  # a further "?" makes a repeat lazy, which matches the same texts
+            return {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}[found[1]]
+        if not (found := self.take(r"\{(?=[\d,])(\d*)(,?)(\d*)\}\??")):
+            return None  # any other "{" stands for itself
+        low, comma, high = found.groups()
         if max(float(low or 0), float(high or 0)) >= MAX_COUNT:
             raise self.error("a repeat's count is too large", start)
         if not comma:

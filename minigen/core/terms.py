@@ -21,7 +21,7 @@ class Term(metaclass=Interned):
     """A set of texts. This base class is the empty set."""
 
     nullable = False  # whether the empty text matches, which makes this an accepting state
-    min_length = 0  # no match is shorter
+    min_length = 0  # no match is shorter; only the layers above the core use this, and `first_sets`
 
     def step(self, symbol: int) -> "Term":
         """The derivative. Call `derive`, which remembers it."""
@@ -180,7 +180,8 @@ def any_of(*terms: Term) -> Term:
         return terms[0] if terms else EMPTY
     # A dict keeps each option once. A set would too, but its order would vary from run to run.
     options = {option: None for term in terms if term is not EMPTY for option in options_of(term)}
-    if len(lists := [option.options for option in options if isinstance(option, Words)]) > 1:
+    lists = [option.options for option in options if isinstance(option, Words)]
+    if len(lists) > 1:  # several lists of words become one, as a long list is far cheaper than many options
         merged = Words(frozenset().union(*lists))
         options = {merged if isinstance(option, Words) else option: None for option in options}
     if len(options) < 2:

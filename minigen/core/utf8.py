@@ -44,13 +44,13 @@ def to_bytes(term: Term) -> Term:
 
 @memo
 def one_character(symbols: Charset) -> Term:
-    return any_of(*[in_digits(window(symbols, start, stop), digits) for start, stop, digits in FORMS])
+    return any_of(*[in_digits(clipped(symbols, start, stop), digits) for start, stop, digits in FORMS])
 
 
-def window(numbers: Charset, start: int, stop: int, shift: int = 0) -> Charset:
+def clipped(numbers: Charset, start: int, stop: int, shift: int = 0) -> Charset:
     """The numbers from `start` up to `stop`, each less `shift`."""
     first, last = bisect.bisect_right(numbers, start), bisect.bisect_left(numbers, stop)
-    opening = [start] if first % 2 else []  # the window cuts into a range
+    opening = [start] if first % 2 else []  # the cut goes through a range
     closing = [stop] if last % 2 else []
     return tuple(boundary - shift for boundary in [*opening, *numbers[first:last], *closing])
 
@@ -64,6 +64,6 @@ def in_digits(numbers: Charset, digits: Sequence[Digit]) -> Term:
         unit *= len(digit)
     firsts: dict[Charset, list[Charset]] = {}
     for value in range(numbers[0] // unit, (numbers[-1] - 1) // unit + 1):
-        remainders = window(numbers, value * unit, (value + 1) * unit, shift=value * unit)
+        remainders = clipped(numbers, value * unit, (value + 1) * unit, shift=value * unit)
         firsts.setdefault(remainders, []).append(digits[0][value])
     return any_of(*[cat(chars(charset.union(*first)), in_digits(rest, digits[1:])) for rest, first in firsts.items()])
