@@ -182,7 +182,7 @@ def follow(vocabulary, constraint, tokens):
     states = [guide.start]
     while len(states) <= len(tokens):
         try:
-            guide.mask(states[-1])
+            guide.mask_with_repeats(states[-1])
             guide.fits(states[-1], len(tokens) - len(states) + 2)
             states.append(guide.advance(states[-1], tokens[len(states) - 1]))
         except NotReady:

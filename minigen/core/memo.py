@@ -40,7 +40,8 @@ class Allowance:
         self._tables[id(table)] = table
 
     def spend(self, size: int) -> None:
-        meter.work(size)
+        if meter.listener:
+            meter.listener(size)
         self._spent += size
         if self._spent > LIMIT_BYTES:
             self._spent, self._due = 0, self._tables.valuerefs()
