@@ -5,10 +5,13 @@ from typing import Self
 
 import mlx.core as mx
 
+from minigen.automata.limits import Recent
 from minigen.automata.masks import State, masker_for
 from minigen.core.terms import Term
 from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
+
+_arrays: Recent[tuple[bytes, mx.array]] = Recent(16 << 20)  # the same masks come again and again
 
 
 class Guide:
@@ -17,18 +20,17 @@ class Guide:
     def __init__(self, term: Term, vocabulary: Vocabulary) -> None:
         self._masker = masker_for(vocabulary)
         self.start = self._masker.start(term)
-        self._last = b"", mx.array([])  # the same mask often comes many times in a row
 
     def __deepcopy__(self, _: object) -> Self:
         return self  # a guide never changes, and its tables are large
 
     def mask(self, state: State) -> mx.array:
         """One boolean for each token: whether it leaves a way to finish. End ids need a complete text."""
-        flags, (last_flags, array) = self._masker.mask(state), self._last
-        if flags is not last_flags:
+        flags = self._masker.mask(state)
+        if not (kept := _arrays.get(id(flags))):  # the entry holds the bytes, so their id stays theirs
             array = mx.array(memoryview(flags).cast("?"))  # type: ignore[arg-type]
-            self._last = flags, array
-        return copy.copy(array)  # shares the data, but a write to it cannot reach the next caller
+            kept = _arrays.put(id(flags), (flags, array), 2 * len(flags) + 1000)
+        return copy.copy(kept[1])  # shares the data, but a write to it cannot reach the next caller
 
     def advance(self, state: State, token: int) -> State:
         """The state after `token`, which the mask must allow. After an end id, only end ids are allowed."""

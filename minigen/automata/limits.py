@@ -62,10 +62,10 @@ class Recent(Generic[T]):
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
-            if key not in self._entries:
+            if (entry := self._entries.get(key)) is None:
                 return None
             self._entries.move_to_end(key)
-            return self._entries[key][0]
+            return entry[0]
 
     def put(self, key: Hashable, value: T, size: int) -> T:
         with self._lock:

@@ -23,6 +23,10 @@ class Guarded(Searched):
     def looser(self) -> Term:
         raise NotImplementedError
 
+    def plausible(self, trie: Trie, walker: "Walker") -> Trie:
+        """The tokens, less any that are plainly ruled out. This only saves checking them."""
+        return trie
+
     def suspects(self, walker: "Walker", trie: Trie) -> frozenset[int]:
         """The tokens that the looser term may wrongly allow."""
         raise NotImplementedError
@@ -38,6 +42,7 @@ class Walker:
         if isinstance(term, Guarded):
             if not self.endings.of(term):
                 return NO_WALK
+            trie = term.plausible(trie, self)
             walk = self.walk(term.looser(), trie)
             return walk._replace(suspects=walk.suspects | term.suspects(self, trie))
         if isinstance(term, Compound) or _may_recurse(term):
@@ -53,8 +58,8 @@ class Walker:
         waiting = [(start, trie, False)]
         seen = set(waiting)
         for term, trie, was_suspect in waiting:
-            for head, tail, starts in _splits(term):
-                if type(trie) is Trie and starts.isdisjoint(trie.children):
+            for head, tail in _splits(term):
+                if type(trie) is Trie and _starts(head).isdisjoint(trie.children):
                     continue
                 walk = self.walk(head, trie)
                 if walk is NO_WALK or not self.endings.of(tail):
@@ -79,9 +84,19 @@ class Walker:
         return Walk(frozenset(blocks), tuple(exits), frozenset(suspects))
 
 
+def _starts(head: Term) -> frozenset[int]:
+    return first_bytes(head.looser() if isinstance(head, Guarded) else head)
+
+
+def _splits(term: Term) -> list[tuple[Term, Term]]:
+    """Like `fronts`, but it makes no new terms, and opens a last part that may recurse."""
+    if isinstance(term, Cat) and not term.head.nullable:
+        return [(term.head, term.tail)]
+    return _all_splits(term)
+
+
 @tabled
-def _splits(term: Term) -> list[tuple[Term, Term, frozenset[int]]]:
-    """Like `fronts`, with the bytes that each may start with. It makes no new terms, and opens a last part."""
+def _all_splits(term: Term) -> list[tuple[Term, Term]]:
     found = []
     waiting, seen = [term], set[Term]([EPSILON])
     while waiting:
@@ -100,7 +115,7 @@ def _splits(term: Term) -> list[tuple[Term, Term, frozenset[int]]]:
         else:
             found.append((term, EPSILON))
     allowance.spend(100 * len(seen))
-    return [(head, tail, first_bytes(head.looser() if isinstance(head, Guarded) else head)) for head, tail in found]
+    return found
 
 
 @tabled

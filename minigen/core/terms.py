@@ -202,13 +202,19 @@ def sequence(term: Term) -> list[Term]:
     return [*parts, term]
 
 
-@tabled
 def fronts(term: Term) -> list[tuple[Term, Term]]:
     """Each part that the next symbol may belong to, with what follows it. In a?b|c these are a?, b and c.
 
     Options that start alike share their front: ab|ac has only a, followed by b|c. Or an ambiguous pattern could
     double its options at every symbol.
     """
+    if isinstance(term, Cat) and not term.head.nullable and not isinstance(term.head, Or):
+        return [(term.head, term.tail)]  # the usual case
+    return _all_fronts(term)
+
+
+@tabled
+def _all_fronts(term: Term) -> list[tuple[Term, Term]]:
     tails: dict[Term, list[Term]] = {}
     waiting, seen = [term], set()
     while waiting:

@@ -7,9 +7,10 @@ any value, less the few tokens that run along a taken one.
 
 import functools
 import heapq
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from minigen.automata.edges import first_bytes, partition
@@ -186,6 +187,11 @@ class Distinct(Guarded):
     def looser(self) -> Term:
         return cat(self.value, self._rest())
 
+    def plausible(self, trie: Trie, walker: Walker) -> Trie:
+        """Each named key ends here as a free key that is taken, so hundreds of tokens would be suspects."""
+        is_taken = self.sequel.is_boundless and trie is walker.lexemes.root and derive(self.taken, ord('"')).nullable
+        return _tokens_where(trie, _starts_otherwise) if is_taken else trie
+
     def suspects(self, walker: Walker, trie: Trie) -> frozenset[int]:
         """The tokens that spell a value that is taken, or one that is needed later."""
         sequel, root = self.sequel, walker.lexemes.root
@@ -193,7 +199,8 @@ class Distinct(Guarded):
         if sequel.is_boundless or (run and len(_spare_values(run, sequel.is_key, walker.endings)) > run.values + SPARE):
             # No later value can depend on this one being free, unless the same token goes on to write it.
             going_on = [_reaching_another(node, sequel.is_key) for node in walker.walk(self.value, trie).exits]
-            trie = _with_quotes(root) if sequel.is_boundless and trie is root else trie
+            if sequel.is_boundless and trie in (root, _tokens_where(root, _starts_otherwise)):
+                trie = _tokens_where(trie, _has_quote)  # only these few can end a key
             return _tokens_along(self.value, self.taken, trie).union(*going_on)
         needed = _values_needed(self.value, self._rest(), sequel.is_key, walker, trie)
         return _tokens_along(self.value, either(self.taken, self._among(needed)), trie)
@@ -382,10 +389,23 @@ def _values_needed(value: Term, rest: Term, are_keys: bool, walker: Walker, trie
     return any_of(*[_values_in(text, are_keys) for text in sorted(texts)])
 
 
-@functools.lru_cache(maxsize=2)
-def _with_quotes(root: Trie) -> Trie:
-    """Only these few tokens can end a key."""
-    return Trie(root.tokens, [(index, index + 1, 0) for index, text in enumerate(root.tokens.texts) if b'"' in text])
+def _has_quote(text: bytes) -> bool:
+    return b'"' in text
+
+
+def _starts_otherwise(text: bytes) -> bool:
+    return not text.startswith(b'"')
+
+
+@functools.lru_cache(maxsize=6)
+def _tokens_where(whole: Trie, test: Callable[[bytes], bool]) -> Trie:
+    spans = []
+    for start, stop, depth in whole.spans:
+        for passes, run in itertools.groupby(whole.tokens.texts[start:stop], test):
+            size = len(list(run))
+            spans += [(start, start + size, depth)] if passes else []
+            start += size
+    return Trie(whole.tokens, spans)
 
 
 @memo

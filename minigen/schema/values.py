@@ -309,6 +309,8 @@ class AfterKey(Lazy):
         return spelled(keys, Style.JSON), unique.either(_named_keys(self.layout), self.taken)
 
     def given(self, taken: Term) -> Term:
+        if taken is self.taken:
+            return self
         return AfterKey(self.layout, self.position, self.fits, self.rules, taken, self.options)
 
     def run(self) -> unique.Run | None:
