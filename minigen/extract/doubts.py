@@ -27,7 +27,9 @@ def drop_strays(reader: Reader, first: Reading) -> None:
     examples = json.dumps([item.value for item in clearest], ensure_ascii=False)
     guided = question._replace(task=f"{question.task}\nAnother text had these: {examples}")
     again = _likelihoods(reader, doubted, [Reading(guided, item.piece, first.constraint) for item in doubted])
-    question.node.value = [item for item in items if alone[item] or again[item]]
+    kept = [item for item in items if alone[item] or again[item]]
+    if len(kept) >= shape.keywords.get("minItems", 0):
+        question.node.value = kept
 
 
 def _likelihoods(reader: Reader, items: list[Node], readings: list[Reading]) -> dict[Node, float]:

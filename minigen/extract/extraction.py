@@ -1,5 +1,6 @@
 """`engine.extract`: read the text in pieces, keep what stands in it, merge, and repair what the schema still lacks."""
 
+import contextlib
 from typing import Any
 
 from minigen.constraint import JsonSchema
@@ -7,7 +8,7 @@ from minigen.engine.request import FinishReason, Result
 from minigen.errors import RequestError
 from minigen.extract import repairs
 from minigen.extract.doubts import drop_strays
-from minigen.extract.merging import absorb, tidy
+from minigen.extract.merging import absorb, tidy, trim
 from minigen.extract.nodes import Node
 from minigen.extract.questions import FIELDS_TASK, Question, allowed, blank, questions
 from minigen.extract.reader import Engine, Progress, Reader, Reading
@@ -37,7 +38,9 @@ def extract(
         absorb(reading.question.node, answer, text)
     tidy(root, text)
     for reading in {reading.question: reading for reading in readings}.values():
-        drop_strays(reader, reading)
+        with contextlib.suppress(RequestError):  # the context has no room for the longer question, so all stay
+            drop_strays(reader, reading)
+    trim(root)
     problem = _failure(reader) or _repair(reader, root, instructions)
     return _result(reader.results, root, constraint, problem)
 

@@ -40,10 +40,16 @@ def tidy(node: Node, text: str) -> None:
         is_hollow = isinstance(child.value, dict) and _is_hollow(child)
         if isinstance(step, str) and (is_too_short or is_hollow) and node.shape.may_lack(step):
             child.value = None
-    if is_list:
-        if node.shape.keywords.get("uniqueItems") or all(item.is_quote for item in node.value):
-            node.value = _first_of_equals(node.value)
-        del node.value[int(node.shape.keywords.get("maxItems", len(node.value))) :]
+    if is_list and (node.shape.keywords.get("uniqueItems") or all(item.is_quote for item in node.value)):
+        node.value = _first_of_equals(node.value)
+
+
+def trim(node: Node) -> None:
+    """Keep as many of each list's first items as `maxItems` allows."""
+    if isinstance(node.value, list) and "maxItems" in node.shape.keywords:
+        del node.value[int(node.shape.keywords["maxItems"]) :]
+    for child in node.children.values():
+        trim(child)
 
 
 def _is_in_text(node: Node) -> bool:

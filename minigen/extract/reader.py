@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import itertools
 import math
 import re
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from minigen.constraint import JsonSchema
 from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import Prompt, Request, Result
-from minigen.errors import RequestError
+from minigen.errors import MinigenError, RequestError
 from minigen.extract.nodes import Node, loads
 from minigen.extract.pieces import Span, cut
 from minigen.extract.questions import Question
@@ -30,9 +31,7 @@ class Engine(Protocol):
     @property
     def max_batch(self) -> int: ...
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]: ...
-    def submit(self, request: Request) -> Any: ...
-    def step(self) -> None: ...
-    def cancel(self, job: Any) -> None: ...
+    def stream(self, prompt: Prompt, **options: Any) -> Any: ...
 
 
 class Reading(NamedTuple):
@@ -45,7 +44,7 @@ class Reader:
     def __init__(self, engine: Engine, text: str, options: dict[str, Any], progress: Progress | None) -> None:
         self.engine, self.text, self.progress = engine, text, progress
         self.options: dict[str, Any] = {"thinking": False} | options
-        self.request = Request("?", logprobs=0, **self.options)
+        self.max_tokens = Request("?", **self.options).max_tokens  # which also checks the options
         self.can_chat = engine.tokenize("?") != engine.tokenize("?", raw=True)
         self.results: list[Result[Any]] = []
 
@@ -59,38 +58,37 @@ class Reader:
             raise RequestError(
                 f"the schema and instructions leave no room in a context of {self.engine.context} tokens"
             )
-        longest = self.engine.context - min(self.request.max_tokens, room // 2)
+        longest = self.engine.context - min(self.max_tokens, room // 2)
         return list(cut(self.text, within, question.size, lambda piece: self.size_of(question, piece) <= longest))
 
     def read(self, readings: list[Reading]) -> Iterator[tuple[Reading, Node]]:
         """The answers, in order. Only a few requests exist at a time, so a long text costs little memory."""
         total = len(self.results) + len(readings)
-        jobs: collections.deque[Any] = collections.deque()
+        streams: collections.deque[Any] = collections.deque()
         waiting = iter(readings)
         try:
             for reading in readings:
-                while not jobs or jobs[0].result is None:
-                    busy = sum(job.result is None for job in jobs)
-                    done = len(self.results) + len(jobs) - busy
-                    jobs += map(self._submit, itertools.islice(waiting, self.engine.max_batch - busy))
+                while not streams or streams[0].result is None:
+                    busy = sum(stream.result is None for stream in streams)
+                    done = len(self.results) + len(streams) - busy
+                    streams += map(self._start, itertools.islice(waiting, self.engine.max_batch - busy))
                     if self.progress:
                         self.progress(done, total)
-                    self.engine.step()
-                result = jobs.popleft().result
+                    with contextlib.suppress(MinigenError):  # its result tells of a failure
+                        next(streams[0], None)  # runs the whole batch until the oldest has more text
+                result = streams.popleft().result
                 self.results.append(replace(result, value=None, logprobs=None))
-                if result.finish_reason not in ("error", "cancelled"):
+                if not result.error:
                     yield reading, self._node(reading, result)
         finally:
-            for job in jobs:
-                self.engine.cancel(job)
+            for stream in streams:
+                stream.close()
 
-    def _submit(self, reading: Reading) -> Any:
+    def _start(self, reading: Reading) -> Any:
         text = self.text[slice(*reading.piece)]
-        max_tokens = min(self.request.max_tokens, self.engine.context - self.size_of(reading.question, text))
-        prompt = self._prompt(reading.question, text)
-        return self.engine.submit(
-            replace(self.request, prompt=prompt, constraint=reading.constraint, max_tokens=max_tokens)
-        )
+        max_tokens = min(self.max_tokens, self.engine.context - self.size_of(reading.question, text))
+        options = self.options | {"constraint": reading.constraint, "max_tokens": max_tokens, "logprobs": 0}
+        return self.engine.stream(self._prompt(reading.question, text), **options)
 
     def _prompt(self, question: Question, text: str) -> Prompt:
         messages = question.messages(text)

@@ -187,4 +187,10 @@ def test_strays_are_dropped_only_where_other_items_stand_alone(folder):
     engine = reading(folder, answer)
     clubs = ["Chess Club", "Golf Club", "Book Club"]
     assert checked(engine, text_with(clubs), listing(STRING)).value == [*clubs, "Dawn"]
+    assert (
+        checked(
+            engine, "Take a chair. " + "Nothing to see. " * 16 + text_with(clubs), listing(STRING, maxItems=3)
+        ).value
+        == clubs
+    )
     assert checked(engine, text_with(clubs[:2]), listing(STRING)).value == [*clubs[:2], "Dawn", "chair"]
