@@ -20,14 +20,15 @@ MAX_REARRANGED_OUTPUTS = 30_000  # rearranging takes a second copy, too much for
 
 class CpuLlama(Llama):
     def rotation(self, positions: mx.array) -> Transform:
-        """Rope as a product with one matrix for each position. The fused one takes 19 times as long for a token."""
+        """Rope as a product, with angles that all layers share. The fused one takes 19 times as long for a token."""
         dims = mx.arange(2 * self.periods.size)
         pair_of = dims // 2 if self.interleaved else dims % self.periods.size
         quarter_turn = mx.sign(dims - dims[:, None]) * (pair_of[:, None] == pair_of)  # takes (a, b) to (-b, a)
         angles = positions[:, None, None] * mx.reciprocal(self.periods)[pair_of]  # [T, 1, head_dim]
-        matrices = mx.cos(angles) * mx.eye(dims.size) + mx.sin(angles) * quarter_turn  # [T, head_dim, head_dim]
-        matrices = matrices.astype(self.norm.dtype)
-        return lambda x: x @ matrices
+        cos, sin, quarter_turn = (
+            part.astype(self.norm.dtype) for part in (mx.cos(angles), mx.sin(angles), quarter_turn)
+        )
+        return lambda x: x * cos + (x @ quarter_turn) * sin
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
         return gate / (1 + exp(-gate)) * up

@@ -44,15 +44,16 @@ class Builder(NamedTuple):
         config, take, name = self.config, self.checkpoint.take, f"model.layers.{index}"
         hidden, inner = config.hidden_size, config.intermediate_size
         q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        qkv = self.linear(f"{name}.self_attn", sizes, hidden, config.qkv_bias)
-        output = self.linear(f"{name}.self_attn", {"o_proj": hidden}, q_size, config.output_bias)
+        # The largest come first, as stacking takes a second copy for a moment.
         if f"{name}.shared_mlp.input_linear.weight" in self.checkpoint.tensors:  # Granite 4.0 stores them stacked
             gate_up = self.linear(f"{name}.shared_mlp", {"input_linear": 2 * inner}, hidden, config.mlp_bias)
             down = self.linear(f"{name}.shared_mlp", {"output_linear": hidden}, inner, config.mlp_bias)
         else:
             gate_up = self.linear(f"{name}.mlp", {"gate_proj": inner, "up_proj": inner}, hidden, config.mlp_bias)
             down = self.linear(f"{name}.mlp", {"down_proj": hidden}, inner, config.mlp_bias)
+        sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        qkv = self.linear(f"{name}.self_attn", sizes, hidden, config.qkv_bias)
+        output = self.linear(f"{name}.self_attn", {"o_proj": hidden}, q_size, config.output_bias)
         magnitude = config.rope.magnitude if config.rotates[index] else 1
         return Layer(
             index,
