@@ -81,6 +81,9 @@ def tools(_, tokenizer_path):
         properties["unit"] = {"enum": ["day", "week", f"unit_{number}"]}
         parameters = {"type": "object", "properties": properties, "required": [f"text_{number}"]}
         offered.append({"type": "function", "function": {"name": f"tool_{number}", "parameters": parameters}})
+    started = time.process_time()
+    engines[0].cancel(engines[0].submit(minigen.Request("Hello.", constraint=minigen.Regex("a"))))
+    print(f"the vocabulary's tables, once for each engine: {time.process_time() - started:.2f} s")
     for choice, own in [("auto", offered), ("required", json.loads(json.dumps(offered).replace("text_", "word_")))]:
         started = time.process_time()
         job = engines[0].submit(minigen.Request("Hello.", tools=own, tool_choice=choice))

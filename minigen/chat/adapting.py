@@ -27,7 +27,7 @@ To call a function, write its name and arguments as JSON, in this form:
 Rewrite = Callable[[list[Json]], list[Json]]
 
 
-def render_whole(template: ChatTemplate, messages: list[Json], tools: Sequence[Json], **variables: Any) -> str:
+def render_whole(template: ChatTemplate, messages: list[Json], tools: Sequence[Json], variables: Json) -> str:
     marked, owners = _marked(messages)
     # The least change comes first: the last of these rewrites is the first to be tried.
     rewrites: list[Rewrite] = [calls_as_text, _taking_turns, _one_call_a_turn, _only_two_roles, _short_ids]
@@ -35,12 +35,12 @@ def render_whole(template: ChatTemplate, messages: list[Json], tools: Sequence[J
     for flags in itertools.product([False, True], repeat=len(rewrites)):
         chosen = list(itertools.compress(rewrites, flags))
         try:
-            missing = owners.keys() - ANY_MARK.findall(template.render(_apply(chosen, marked), tools, **variables))
+            missing = owners.keys() - ANY_MARK.findall(template.render(_apply(chosen, marked), tools, variables))
         except RequestError as error:
             problem = problem or error
             continue
         if not missing:
-            return template.render(_apply(chosen, messages), tools, **variables)
+            return template.render(_apply(chosen, messages), tools, variables)
         problem = problem or RequestError(f"the model's chat template leaves out message {owners[min(missing)]}")
     assert problem
     raise problem

@@ -87,7 +87,9 @@ class Dialect:
         messages: list[dict[str, Any]] = [{"role": "user", "content": "A question."}, *turns]
         tools = [{"type": "function", "function": PROBE_TOOL}]
         try:
-            rendered = self._tokenizer.template.render(messages, tools, add_generation_prompt=add_generation_prompt)
+            rendered = self._tokenizer.template.render(
+                messages, tools, {"add_generation_prompt": add_generation_prompt}
+            )
         except RequestError:
             return ""
         return EMPTY_THOUGHT.sub("", rendered)

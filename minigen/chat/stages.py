@@ -30,10 +30,11 @@ from minigen.core.terms import (
 )
 
 WHITESPACE = b" \t\n"
-GAP = repeat(chars(charset.of(WHITESPACE.decode())), 0, 4)
+MAX_GAP = 4  # bytes of whitespace beside a marker
 ID = repeat(chars(charset.union(charset.span(48, 57), charset.span(65, 90), charset.span(97, 122))), 9, 9)
 
-Thought = Literal["open", "optional", "none"]
+# With "raw", the caller writes the turn by hand, and markers are text that a constraint may well ask for.
+Thought = Literal["open", "optional", "none", "raw"]
 
 
 class Calls(NamedTuple):
@@ -47,6 +48,7 @@ class Stages:
         """Without an `answer`, the model writes prose."""
         self.dialect, self.strips_space, self.thought, self.calls = dialect, strips_space, thought, calls
         self.is_prose = answer is None
+        self.lead = WHITESPACE if self.is_prose and not calls.required else b""  # may come before a first marker
         self.opener, self.closer = map(dialect.encoded, dialect.thought or ("", ""))
         self.call_marker = dialect.encoded(dialect.calls.marker) if calls.tools else b""
         # Free text also ends where the model spells a marker out, rather than with its token.
@@ -56,22 +58,31 @@ class Stages:
         }
         self.call_starts = self._call_starts() if calls.tools else []
         self._answer = answer
-        if answer and dialect.thought:  # an answer may not pose as a thought, unless the constraint asks for just that
+        if answer and dialect.thought and thought != "raw":
+            # An answer may not pose as a thought, unless the constraint asks for just that.
             self._answer = _starting_otherwise(answer, [dialect.thought[0].encode()])
             if not self._answer:
                 self._answer, self.thought = answer, "none" if thought == "optional" else thought
         self._body = self._choice()
-        # Whitespace after a thought belongs to neither stage, unless the answer cannot do without it.
-        spaces = [bytes([byte]) for byte in WHITESPACE]
-        self._after_gap = _starting_otherwise(self._body, spaces) if self.thought != "none" else None
-        self.has_gap = self._after_gap is not None
+        # Whitespace after a thought belongs to neither stage. A space is the answer's own if it can start with one,
+        # and a line break if it cannot do without.
+        self.gap = b"\n" + bytes(byte for byte in b" \t" if answer is None or follow(answer, [byte]) is EMPTY)
+        spaces = [bytes([byte]) for byte in self.gap]
+        self._after_gap = _starting_otherwise(self._body, spaces) if self.may_think else None
+        if self._after_gap is None:
+            self.gap = b""
+
+    @property
+    def may_think(self) -> bool:
+        return self.thought in ("open", "optional")
 
     def term(self) -> Term:
         whole = self._body
-        if self.thought != "none":
-            rest = cat(GAP, self._after_gap) if self._after_gap else self._body
+        if self.may_think:
+            rest = cat(_gap(self.gap), self._after_gap or self._body)
             thinking = cat(self._free_text_until(self.dialect.thought[1], self.dialect.thought), rest)
-            whole = thinking if self.thought == "open" else any_of(whole, cat(exactly(self.opener), thinking))
+            opened = cat(_gap(self.lead), exactly(self.opener), thinking)
+            whole = thinking if self.thought == "open" else any_of(whole, opened)
         if self.strips_space:  # the decoder drops one leading space, so one may come, and must before another
             return any_of(cat(exactly(b" "), whole), without_prefix(whole, b" "))
         return whole
@@ -98,6 +109,10 @@ class Stages:
         if self.is_prose and self.call_marker:
             after_marker = cat(self._markup(form.first.removeprefix(form.marker)), self._from_name())
             return any_of(text, cat(self._free_text_until(form.marker, markers), after_marker))
+        if self.is_prose and self.calls.tools:  # only the start of the answer tells prose from a call
+            call_like = cat(_gap(self.lead), literals(form.first.partition(":")[0]), ANYTHING)
+            prose = all_of(negate(call_like), _without(markers))
+            return any_of(spelled(prose, Style.UTF8), cat(_gap(self.lead), calls))
         return any_of(_starting_otherwise(text, self.call_starts) or EMPTY, calls)
 
     def _from_name(self) -> Term:
@@ -143,7 +158,15 @@ class MoreCalls(Lazy):
 
 
 def _free_text(markers: Iterable[str]) -> Term:
-    return spelled(negate(cat(ANYTHING, literals(*markers), ANYTHING)), Style.UTF8)
+    return spelled(_without(markers), Style.UTF8)
+
+
+def _without(markers: Iterable[str]) -> Term:
+    return negate(cat(ANYTHING, literals(*markers), ANYTHING))
+
+
+def _gap(whitespace: bytes) -> Term:
+    return repeat(chars(charset.of(whitespace.decode())), 0, MAX_GAP)
 
 
 def _starting_otherwise(term: Term, starts: Iterable[bytes]) -> Term | None:

@@ -48,7 +48,9 @@ class ChatTemplate:
         self.exists = "default" in sources
         self.source = "".join(sources.values())
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] = (), **variables: Any) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] = (), variables: Mapping[str, Any] = {}
+    ) -> str:
         if not self.exists:
             raise RequestError("prompt is a list of messages, but this model has no chat template; pass a string")
         uses_tools = bool(tools) or any(message.get("tool_calls") for message in messages)
@@ -57,7 +59,7 @@ class ChatTemplate:
         given_tools = list(tools) if tools or name == "tool_use" else None
         defaults = {"documents": None, "add_generation_prompt": True, **self.special_tokens}
         try:
-            return self.templates[name].render(defaults | variables, messages=messages, tools=given_tools)
+            return self.templates[name].render({**defaults, **variables}, messages=messages, tools=given_tools)
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the model's chat template rejects these messages: {error}") from error
 

@@ -14,7 +14,7 @@ from minigen.engine.scheduler import Scheduler
 
 
 class AheadScheduler(Scheduler):
-    draft_margin = 1.15  # drafts give up the overlap
+    draft_margin = 0.15  # drafts give up the overlap
 
     _in_flight: tuple[dict[Job, Row], mx.array] | None = None
 

@@ -1,6 +1,7 @@
 """Loading a model, and everything that a caller can ask of it."""
 
 import asyncio
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -182,20 +183,23 @@ class Engine:
         turns = self._turns
 
         def changed() -> None:
-            if job.result is not None:
+            if job.has_ended:
                 turns.unfollow(job)
-            notify()
+            try:
+                notify()
+            except Exception:  # it runs inside a step, which the other requests share
+                logging.getLogger("minigen").exception("the function given to follow raised")
 
         job.notify = changed
         turns.follow(job)
-        if job.result is not None:
+        if job.has_ended:
             changed()
 
     def cancel(self, job: Job) -> None:
         """End a request now. Its result keeps the text so far."""
         self._check_own(job, "cancel")
         self._batch.cancel(job)
-        if job.result is None:
+        if not job.has_ended:
             self._turns.once(self._batch.retire)
 
     def _cancel_soon(self, job: Job) -> None:
@@ -205,7 +209,7 @@ class Engine:
         self._turns.step_until(done)
 
     def _wait_for(self, job: Job) -> Result[Any]:
-        self._step_until(lambda: job.result is not None)
+        self._step_until(lambda: job.has_ended)
         assert job.result
         return job.result
 

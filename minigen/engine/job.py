@@ -1,6 +1,7 @@
 """A request in flight: the core's job, with the policies that the request asks for, its output and its result."""
 
 import contextlib
+import dataclasses
 import math
 import secrets
 from collections.abc import Callable, Iterator
@@ -77,16 +78,15 @@ class Job(core.Job):
 
     def __init__(self, request: Request, prompter: Prompter, encoded: Encoded, max_tokens: int) -> None:
         self.request = request
-        self.result: Result[Any] | None = None
+        self._unparsed: Result[Any] | None = None
+        self._result: Result[Any] | None = None
         self.cancelled = False
         self.notify: Callable[[], object] = lambda: None
         self.prompt_tokens, self.cached_tokens, self.steps = len(encoded.tokens), 0, 0
 
         tokenizer = prompter.tokenizer
         stages, has_unique = prompter.stages(request, encoded)
-        # Outside a chat, a constraint may well ask for a marker, as part of a turn that the caller writes by hand.
-        has_markers = stages and (encoded.is_chat or encoded.thought != "none")
-        vocabulary = prompter.dialect.vocabulary if has_markers else tokenizer.vocabulary
+        vocabulary = prompter.dialect.vocabulary if stages and stages.thought != "raw" else tokenizer.vocabulary
         guide: Any = JobGuide(stages.term(), vocabulary) if stages else FreeGuide(tokenizer.usual)
         needed = guide.needed() if stages else 0
         if needed > max_tokens:
@@ -108,8 +108,28 @@ class Job(core.Job):
         self.drafter = Drafter(self, usual, is_json or bool(request.tools))
 
     @property
+    def has_ended(self) -> bool:
+        return self._unparsed is not None
+
+    @property
+    def result(self) -> Result[Any] | None:
+        if self._unparsed and not self._result:
+            self._result = self._parsed(self._unparsed)
+        return self._result
+
+    def _parsed(self, result: Result[Any]) -> Result[Any]:
+        """A validator is the caller's own code, so it runs on the caller's thread and never inside a step."""
+        constraint = self.request.constraint
+        if not constraint or result.tool_calls or result.finish_reason in ("error", "cancelled"):
+            return result
+        try:
+            return dataclasses.replace(result, value=constraint._parse(result.text))
+        except Exception as error:  # a Pydantic validator can ask for more than its schema says
+            return dataclasses.replace(result, finish_reason="error", error=describe(error))
+
+    @property
     def prompt_read(self) -> int:
-        return self.prompt_tokens if self.result else min(len(self.cache.tokens), self.prompt_tokens)
+        return self.prompt_tokens if self.has_ended else min(len(self.cache.tokens), self.prompt_tokens)
 
     def read(self, since: int = 0) -> list[Update]:
         """The updates from this index on. All of them are there once `result` is set."""
@@ -139,27 +159,17 @@ class Job(core.Job):
 
     def finish(self) -> None:
         """Set the result of a job that is done, has failed or was cancelled."""
-        if self.result is not None:
+        if self.has_ended:
             return
         self.guide.close()
         self.output.release(self, final=True)
-        text, calls, constraint = (
-            self.output.whole(self, "text", "answer"),
-            self.output.calls(self),
-            self.request.constraint,
-        )
+        text, calls = self.output.whole(self, "text"), self.output.calls(self)
         reason: Any = "error" if self.error else self.last.reason if self.last.done else "cancelled"
-        value = None if constraint else text
-        if constraint and not calls and reason not in ("error", "cancelled"):
-            try:
-                value = constraint._parse(text)
-            except Exception as error:  # a Pydantic validator can ask for more than its schema says
-                reason, self.error = "error", error
         points = self.trail[1 : self.last.position + 1]
         thought_tokens = sum(place_of(point).stage == "thought" for point in points)
-        self.result = Result(
+        self._unparsed = Result(
             text=text,
-            value=value,
+            value=None if self.request.constraint else text,
             tokens=[token for point in points for token in tokens_of(point)],
             finish_reason="tool_calls" if calls and reason in ("stop", "repetition") else reason,
             error=describe(self.error) if self.error else None,
@@ -167,7 +177,7 @@ class Job(core.Job):
             cached_tokens=self.cached_tokens,
             steps=self.steps,
             logprobs=self.output.logprobs() if self.reports else None,
-            reasoning=self.output.whole(self, "thought") or None,
+            reasoning=self.output.whole(self, "reasoning") or None,
             reasoning_tokens=thought_tokens,
             tool_calls=calls,
         )
@@ -187,10 +197,11 @@ def _policies(request: Request, reading: Reading, has_unique: bool, stop_ids: li
         policies.append(Stops(forcing, request.stop, stop_ids))
     if request.stop_loops == "always" or (request.stop_loops and (reading.is_json or request.tools)):
         policies.append(Loops(forcing, reading, in_free_text=request.stop_loops == "always"))
-    if stages and stages.thought != "none":
+    if stages and stages.may_think:
         # A thought leaves half of the spare tokens to the answer, or a quarter if the caller has set its length.
         reserve = min(spare // (2 if request.thinking_tokens is None else 4), MAX_ANSWER_RESERVE)
-        limit = min(spare - reserve, request.thinking_tokens or spare)
+        asked = spare if request.thinking_tokens is None else request.thinking_tokens
+        limit = 0 if request.thinking is False else min(spare - reserve, asked)
         policies.append(ThoughtLimit(forcing, reading, stages.closer, limit))
     if stages and stages.is_prose and not stages.calls.required:
         policies.append(ProseLimit(forcing, reading))

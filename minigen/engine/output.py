@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from minigen.core.job import Job
 from minigen.engine.request import CallPiece, Logprob, ToolCall, Update
-from minigen.policies.duplicates import tokens_of
+from minigen.policies.duplicates import drawn_at, tokens_of
 from minigen.policies.reading import SHOWN, UNDECIDED, Reading, Span, place_of
 from minigen.policies.reports import Reports
+
+FIELDS = {"thought": "reasoning", "text": "text", "answer": "text"}  # of an update, by stage
 
 
 class Entry(NamedTuple):
@@ -41,7 +43,7 @@ class Output:
             if start + used < stop:
                 end = start + used
             if span.stage != "arguments":
-                texts["reasoning" if span.stage == "thought" else "text"] += text
+                texts[FIELDS[span.stage]] += text
             elif text:
                 calls.append(CallPiece(index, f"call_{self._call_id}{index:04}", span.name, text))
         logprobs, position = self._logprobs(job, position, end, final)
@@ -49,11 +51,12 @@ class Output:
         if any(update):
             self.entries.append(Entry(update, max(offset, end), position))
 
-    def whole(self, job: Job, *stages: str) -> str:
-        """All the text of these stages, once the job has ended."""
-        end = self._final_end(job)
-        spans = [span for span in self._spans(job) if span.stage in stages]
-        return "".join(job.text[span.start : min(span.end, end)].decode(errors="replace") for span in spans)
+    def whole(self, job: Job, field: str) -> str:
+        """All of the `text` or the `reasoning`, once the job has ended."""
+        if not job.last.done:  # it may stand in the middle of a rewind, before text that is already out
+            return "".join(getattr(entry.update, field) for entry in self.entries)
+        spans = [span for span in self._spans(job) if FIELDS.get(span.stage) == field]
+        return "".join(job.text[span.start : span.end].decode(errors="replace") for span in spans)
 
     def logprobs(self) -> list[Logprob]:
         return [logprob for entry in self.entries for logprob in entry.update.logprobs]
@@ -88,7 +91,8 @@ class Output:
                 last = index
         logprobs = []
         for point in job.trail[position + 1 : last + 1]:
-            report = self.reports.at(point.position - 1)
-            logprob, top = (report.logprob, report.top[: self.reports.count]) if report else (0.0, ())
-            logprobs += [Logprob(token, logprob, top) for token in tokens_of(point)]
+            for token in tokens_of(point):
+                report = self.reports.at(drawn_at(point) - 1)
+                assert report
+                logprobs.append(Logprob(token, report.logprob, report.top[: self.reports.count]))
         return tuple(logprobs), last

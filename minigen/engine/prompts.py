@@ -20,9 +20,8 @@ NEED_A_TEMPLATE = ["tools", "template_options", "continue_final_message"]
 
 class Encoded(NamedTuple):
     tokens: list[int]
-    is_chat: bool = False
     starts_text: bool = False  # whether the answer is a text of its own, rather than the rest of one
-    thought: Thought = "none"
+    thought: Thought = "raw"
 
 
 class Prompter:
@@ -86,7 +85,7 @@ class Prompter:
         if request.continue_final_message:
             return self._encode_continued(messages, tools, variables)
 
-        text = render_whole(self.tokenizer.template, messages, tools, **variables)
+        text = render_whole(self.tokenizer.template, messages, tools, variables)
         thought: Thought = "none"
         if self.dialect.thought:  # only the very end counts, as earlier text may hold the markers too
             opener, closer = self.dialect.thought
@@ -94,18 +93,25 @@ class Prompter:
                 thought, text = ("open", text) if _may_think(request) else ("none", f"{text}\n{closer}\n\n")
             elif _may_think(request) and not text.rstrip().endswith(closer):
                 thought = "optional"
-        return Encoded(self.tokenizer.encode_chat(text), True, True, thought)
+        return Encoded(self.tokenizer.encode_chat(text), True, thought)
 
     def _encode_continued(self, messages: list[Json], tools: list[Json], variables: Json) -> Encoded:
         *earlier, last = messages
         if last["role"] != "assistant" or last.get("tool_calls"):
             raise RequestError("continue_final_message needs a last message of text from the assistant")
-        marked = [*earlier, last | {"content": last["content"] + CONTINUE_HERE}]
-        whole = render_whole(self.tokenizer.template, marked, tools, **variables, add_generation_prompt=False)
+        template, content = self.tokenizer.template, last["content"]
         opener, closer = self.dialect.thought or ("", "")
-        is_open = last["content"].rfind(opener) > last["content"].rfind(closer)
-        tokens = self.tokenizer.encode_chat(whole[: whole.rfind(CONTINUE_HERE)])
-        return Encoded(tokens, True, not last["content"], "open" if is_open else "none")
+        if opener and content.lstrip().startswith(
+            opener
+        ):  # templates drop a turn's thought, or put their own before it
+            head = render_whole(template, earlier, tools, variables)
+            text = (head.rstrip().removesuffix(opener) if head.rstrip().endswith(opener) else head) + content
+        else:
+            marked = [*earlier, last | {"content": content + CONTINUE_HERE}]
+            whole = render_whole(template, marked, tools, variables | {"add_generation_prompt": False})
+            text = whole[: whole.rfind(CONTINUE_HERE)]
+        is_open = content.rfind(opener) > content.rfind(closer)
+        return Encoded(self.tokenizer.encode_chat(text), not content, "open" if is_open else "none")
 
     def _defused(self, message: Json) -> Json:
         """An answer's text may hold the markers that are not special tokens, so the assistant's own keep theirs."""

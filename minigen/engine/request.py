@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from minigen.chat.messages import checked_message, checked_tools, offered_tools
+from minigen.chat.messages import check_depth, checked_message, checked_tools, offered_tools
 from minigen.constraint import Constraint
 from minigen.errors import RequestError
 
@@ -169,6 +169,7 @@ def _checked_variables(variables: Any) -> Mapping[str, Any] | None:
         raise RequestError("template_options must map the names of a template's variables to their values")
     if taken := SET_BY_THE_ENGINE.intersection(variables):
         raise RequestError(f"template_options cannot set {min(taken)}, which comes from the request itself")
+    check_depth(variables, "template_options")
     return copy.deepcopy(dict(variables))
 
 

@@ -29,7 +29,7 @@ class Limits(NamedTuple):
 
 
 class Scheduler(Batch[Job]):
-    draft_margin = 1.0  # by how much drafts must promise to speed a step up
+    draft_margin = 0.0  # tokens a row that drafts must promise beyond their cost
 
     def __init__(self, model: Llama, kernels: Kernels, limits: Limits, prefixes: Prefixes) -> None:
         super().__init__(model, limits.max_batch, kernels.step_tokens)
@@ -59,7 +59,7 @@ class Scheduler(Batch[Job]):
         """In order of arrival, while there is a free row and room for the whole of the next job's cache."""
         while self.waiting and len(self.running) < self.max_batch:
             job = self.waiting[0]
-            if job.result is None and job not in self.running:
+            if not job.has_ended and job not in self.running:
                 reserved = sum(self.caches.reserved(other.cache.limit) for other in [*self.running, job])
                 if reserved > self.limits.kv_tokens:
                     return
@@ -70,14 +70,14 @@ class Scheduler(Batch[Job]):
 
     def cancel(self, job: Job) -> None:
         """This only leaves word, so the garbage collector may call it in the middle of a step."""
-        if job.result is None and not job.cancelled:
+        if not job.has_ended and not job.cancelled:
             job.cancelled = True
             self.cancelled.append(job)
 
     def retire(self) -> None:
         while self.cancelled:
             job = self.cancelled[0]
-            if job.result is None and job not in self.running:
+            if not job.has_ended and job not in self.running:
                 self.abandoned.add(job)
                 job.finish()
                 job.notify()
@@ -150,13 +150,13 @@ class Scheduler(Batch[Job]):
         if not jobs or not self.limits.drafting:
             return {}
         certain = [[1.0] * kernels.max_draft * len(jobs)]
-        if not any(worth_feeding(certain, rows, kernels.step_cost, self.draft_margin)):  # even if all were right
+        if not any(worth_feeding(certain, rows, kernels.draft_cost, self.draft_margin)):  # even if all were right
             return {}
         for job in jobs:
             with job.contained():
                 limit = min(kernels.max_draft, job.max_tokens - job.last.position - 1)
                 chances[job] = job.drafter.draft(job, limit, kernels.min_chance)
-        counts = worth_feeding(list(chances.values()), rows, kernels.step_cost, self.draft_margin)
+        counts = worth_feeding(list(chances.values()), rows, kernels.draft_cost, self.draft_margin)
         return {job: count for job, count in zip(chances, counts) if count}
 
     def submit(self, rows: Sequence[Row], tokens: mx.array | None = None) -> mx.array:

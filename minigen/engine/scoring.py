@@ -11,10 +11,11 @@ from minigen.engine.turns import Turns
 
 
 class Scorer:
-    """Each chunk takes a turn of its own, so the batch goes on between them."""
+    """The batch gets a step before each chunk, so it keeps moving."""
 
     def __init__(self, scheduler: Scheduler, turns: Turns, length: int) -> None:
-        self.model, self.chunk, self.turns = scheduler.model, scheduler.step_tokens, turns
+        self.scheduler, self.turns = scheduler, turns
+        self.model, self.chunk = scheduler.model, scheduler.step_tokens
         self.caches = scheduler.kernels.caches(self.model, self.model.norm.dtype, length)
         self.cache = self.caches.open(length, length)
 
@@ -47,6 +48,7 @@ class Scorer:
         return self.turns.once(total)
 
     def _feed(self, row: Row) -> mx.array:
+        self.scheduler.step()
         logits = forward(self.model, [row], self.caches.attention([row])).astype(mx.float32)
         mx.eval(logits if row.sampled else [], self.caches.written([row]))
         return logits

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, Self
 
@@ -27,6 +28,7 @@ class Stream(Generic[T]):
     def __init__(self, engine: Runner, job: Job) -> None:
         self._engine, self._job = engine, job
         self._pieces: list[str] = []  # those handed out
+        self._unread: deque[str] = deque()
         self._updates_read = 0
 
     @property
@@ -71,18 +73,18 @@ class Stream(Generic[T]):
 
     def _has_news(self) -> bool:
         """Whether there is more text, or the answer has ended."""
-        has_ended, entries = self._job.result is not None, self._job.output.entries
-        while self._updates_read < len(entries) and not entries[self._updates_read].update.text:
-            self._updates_read += 1
-        return has_ended or self._updates_read < len(entries)
+        has_ended = self._job.has_ended  # first, as another thread may add the last updates meanwhile
+        updates = self._job.read(self._updates_read)
+        self._updates_read += len(updates)
+        self._unread += [update.text for update in updates if update.text]
+        return has_ended or bool(self._unread)
 
     def _take(self) -> str | None:
         job = self._job
-        if self._updates_read < len(job.output.entries):
-            self._pieces.append(job.output.entries[self._updates_read].update.text)
-            self._updates_read += 1
+        if self._unread:
+            self._pieces.append(self._unread.popleft())
             return self._pieces[-1]
-        if job.error and not job.last.done:  # a validator's objection comes as a result, with its text
+        if job.error:  # a validator's objection comes as a result, with its text
             raise job.error if isinstance(job.error, MinigenError) else MinigenError(describe(job.error))
         return None
 

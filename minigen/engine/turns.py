@@ -25,9 +25,14 @@ class Turns:
     def once(self, action: Callable[[], T]) -> T:
         results: list[T] = []
         ticket = object()
+
+        def errand() -> None:
+            self._errands.discard(ticket)
+            results.append(action())
+
         try:
             self._errands.add(ticket)
-            self._take(lambda: results.append(action()), lambda: bool(results), is_errand=True)
+            self._take(errand, lambda: bool(results), is_errand=True)
         finally:
             self._errands.discard(ticket)
         return results[0]

@@ -67,9 +67,9 @@ def _tiled_product(x: mx.array, transposed: mx.array) -> mx.array:
     return x @ transposed
 
 
-def step_cost(rows: int) -> float:
-    """Reading the weights is most of a small step. One row is cheaper still, as BLAS has a kernel just for that."""
-    return 7 if rows == 1 else 7 + rows
+def draft_cost(rows: int, added: int) -> float:
+    """Reading the weights costs about as much as seven rows. A lone row is free, as BLAS has a kernel just for that."""
+    return (7 + rows + added) / (7 if rows == 1 else 7 + rows)
 
 
 class FoldedCache(KVCache):

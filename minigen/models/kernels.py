@@ -1,5 +1,6 @@
 """What a device brings to the core: its forward pass, its caches, its sampler and its prices."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -7,7 +8,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 
 from minigen import device
-from minigen.core.cache import KVCache, Row
+from minigen.core.cache import KVCache, Row, round_up
 from minigen.core.llama import Attend, Llama, Transform
 from minigen.core.sampler import Draw, sample
 from minigen.errors import ModelError
@@ -15,8 +16,8 @@ from minigen.models import cpu, shelves, shortlist
 from minigen.models.weights import Matrix
 
 # The time of a 4-bit product by its rows, against one row, on an M3 Max (from MLX's issue 3863; odd rows filled in).
-METAL_COSTS = [1.0, 1.0, 1.15, 1.3, 1.65, 2.0, 2.25, 2.5, 3.2]
-METAL_TILE, METAL_TILE_COST = 32, 3.9
+METAL_COSTS = [1.0, 1.0, 1.15, 1.3, 1.65, 2.0, 2.25, 2.5, 3.2, 3.9]
+METAL_TILE = 32
 
 
 class Caches(Protocol):
@@ -42,15 +43,17 @@ class Kernels(NamedTuple):
     sample: Callable[[mx.array, Sequence[Draw]], mx.array]
     step_tokens: int  # of prompts in one step: enough to keep the device busy, few enough that streams keep moving
     runs_ahead: bool  # on the CPU, the host and the device would only compete
-    step_cost: Callable[[int], float]  # by its rows, in any unit
+    draft_cost: Callable[[int, int], float]  # what adding to a step of this many rows multiplies its time by
     max_draft: int
     min_chance: float  # that a drafted token is kept, below which it is not even priced
 
 
-def _gpu_cost(rows: int) -> float:
-    if rows <= len(METAL_COSTS):
-        return METAL_COSTS[rows - 1]
-    return METAL_TILE_COST * ((rows + METAL_TILE - 1) // METAL_TILE)
+def _gpu_draft_cost(rows: int, added: int) -> float:
+    """Within a tile, rows beyond the first few are free. Another tile would double the step, so none is begun."""
+    if rows + added > round_up(rows, METAL_TILE):
+        return math.inf
+    before, after = (METAL_COSTS[min(count, len(METAL_COSTS)) - 1] for count in (rows, rows + added))
+    return after / before
 
 
 CPU = Kernels(
@@ -60,7 +63,7 @@ CPU = Kernels(
     sample=shortlist.sample,
     step_tokens=256,
     runs_ahead=False,
-    step_cost=cpu.step_cost,
+    draft_cost=cpu.draft_cost,
     max_draft=15,
     min_chance=0.12,
 )
@@ -73,7 +76,7 @@ GPU = Kernels(
     sample=sample,
     step_tokens=1024,
     runs_ahead=True,
-    step_cost=_gpu_cost,
+    draft_cost=_gpu_draft_cost,
     max_draft=shelves.SHORT_ROW - 1,
     min_chance=0.5,
 )

@@ -95,14 +95,21 @@ class Drafter:
                 yield Guess(token, FORCED)
 
 
-def worth_feeding(chances: Sequence[list[float]], rows: int, cost: Callable[[int], float], margin: float) -> list[int]:
-    """How much of each draft gives a step of this many rows the most tokens for its cost, by at least a margin."""
+def worth_feeding(
+    chances: Sequence[list[float]], rows: int, cost: Callable[[int, int], float], margin: float
+) -> list[int]:
+    """How much of each draft to add to a step of this many rows.
+
+    The profit is the tokens that the drafts should bring, less those that plain steps would make in the added time.
+    It must be more than `margin` tokens a row.
+    """
     likeliest = sorted(((chance, owner) for owner, own in enumerate(chances) for chance in own), reverse=True)
-    best_rate, best_count, expected = margin * rows / cost(rows), 0, float(rows)
+    best_profit, best_count, expected = margin * rows, 0, 0.0
     for count, (chance, _) in enumerate(likeliest, 1):
         expected += chance
-        if expected / cost(rows + count) > best_rate:
-            best_rate, best_count = expected / cost(rows + count), count
+        profit = expected - rows * (cost(rows, count) - 1)
+        if profit > best_profit:
+            best_profit, best_count = profit, count
     owners = [owner for _, owner in likeliest[:best_count]]
     return [owners.count(owner) for owner in range(len(chances))]
 

@@ -20,6 +20,7 @@ from minigen.policies.repeats import Item
 class Note(NamedTuple):
     stands_for: tuple[int, ...] | None = None  # in a dropped repeat: the tokens that the answer has in this one's place
     repeats: int = 0  # dropped in a row
+    drawn_at: int = 0  # the position of the token that ended the repeat, whose logprob those tokens report
     banned: tuple[int, ...] = ()  # next tokens that led to a repeat
     strict: bool = False  # whether repeats are masked here
 
@@ -35,6 +36,10 @@ def tokens_of(point: Point) -> tuple[int, ...]:
     """The tokens that a point adds to the answer."""
     stands_for = point.notes.get(Duplicates, Note()).stands_for
     return (point.token,) if stands_for is None else stands_for
+
+
+def drawn_at(point: Point) -> int:
+    return point.notes.get(Duplicates, Note()).drawn_at or point.position
 
 
 class Duplicates(Policy):
@@ -87,12 +92,13 @@ class Duplicates(Policy):
         room = job.max_tokens - base.position - max(len(context), len(kept))
         if count > REPEATS or state is None or not self.guide.fits(state, room):
             return None
+        refused_at = job.last.position + 1
         job.last = resumed = base
         for token in kept:
             resumed = job.extend(resumed, token)
         for position, token in enumerate(context, base.position + 1):
             is_last = position == base.position + len(context)
-            point, note = (resumed, Note(kept, count)) if is_last else (base, Note((), count))
+            point, note = (resumed, Note(kept, count, refused_at)) if is_last else (base, Note((), count))
             job.put(point._replace(position=position, token=token).noting(Duplicates, note))
         return job.trail[-1]
 

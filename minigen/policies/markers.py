@@ -14,7 +14,7 @@ class ThoughtLimit(Policy):
     def review(self, job: Job, point: Point) -> Point | None:
         if point.position < self.tokens or place_of(point).stage != "thought":
             return None
-        end = self.reading.shown_end(job, point)
+        end = self.reading.shown_end(job, point if point.position == self.tokens else job.last)
         for offset in range(end, max(end - MAX_CHARACTER_BYTES, -1), -1):  # the text may end inside a character
             if closed := self.forcing.close_at(job, offset, self.closer, "thinking limit"):
                 return closed

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from minigen.automata.job_guide import JobGuide
-from minigen.chat.stages import WHITESPACE, Stages
+from minigen.chat.stages import MAX_GAP, WHITESPACE, Stages
 from minigen.core.job import Job, Point, Policy
 from minigen.policies.cursor import Cursor
 
@@ -70,21 +70,23 @@ class Reading(Policy):
             return place.then(self._first_stage(), skipped)
         if stages is None:
             return None
+        lead = text[start : start + MAX_GAP]
+        first = start + len(lead) - len(lead.lstrip(stages.lead))  # where a marker that opens the answer would stand
         match place.stage:
-            case "opening" if text.startswith(stages.opener, start):
-                return place.then("thought", start + len(stages.opener))
-            case "opening" if not stages.opener.startswith(text[start:]):
+            case "opening" if text.startswith(stages.opener, first):
+                return place.then("thought", first + len(stages.opener))
+            case "opening" if not stages.opener.startswith(text[first:]):
                 return place.then("choice", start)
-            case "thought" | "gap" if text[start] in WHITESPACE:
+            case "thought" if text[start] in WHITESPACE:
                 return place._replace(start=start + 1)
             case "thought" if found := _find(text, stages.ends_of["thought"], start, new):
                 end = _trimmed(text, start, found.start)
-                return place.then("gap" if stages.has_gap else "choice", found.stop, end)
+                return place.then("gap", found.stop, end)
             case "gap":
-                return place.then("choice", start)
-            case "choice" if stages.calls.required or text.startswith(tuple(stages.call_starts), start):
-                return place.then("call", start)
-            case "choice" if not any(call.startswith(text[start:]) for call in stages.call_starts):
+                return place._replace(start=start + 1) if text[start] in stages.gap else place.then("choice", start)
+            case "choice" if stages.calls.required or text.startswith(tuple(stages.call_starts), first):
+                return place.then("call", first)
+            case "choice" if not any(call.startswith(text[first:]) for call in stages.call_starts):
                 following = place.then("text" if stages.is_prose else "answer", start)
                 return _with_cursor(following, text, new) if self.is_json else following
             case "text" if found := _find(text, stages.ends_of["text"], start, new):
@@ -98,8 +100,9 @@ class Reading(Policy):
     def _first_stage(self) -> Stage:
         if self.stages is None:
             return "text"
-        first: dict[str, Stage] = {"open": "thought", "optional": "opening", "none": "choice"}
-        return first[self.stages.thought]
+        if not self.stages.may_think:
+            return "choice"
+        return "thought" if self.stages.thought == "open" else "opening"
 
     def settled(self, job: Job) -> int:
         place = place_of(job.last)

@@ -31,7 +31,10 @@ class Stops(Policy):
         found = [job.text.find(stop, max(new - len(stop) + 1, place.start)) for stop in self.texts]
         if (at := min((at for at in found if at >= 0), default=None)) is None:
             return None
-        return self.forcing.close_at(job, at, None, "stop") or point._replace(size=at, done=True)
+        if closed := self.forcing.close_at(job, at, None, "stop"):
+            return closed
+        # There is no room to spell the token's first part again, so the token stays and only its text is cut.
+        return point._replace(size=at, done=True) if point.position <= job.max_tokens else None
 
     def settled(self, job: Job) -> int:
         place, size = place_of(job.last), job.last.size

@@ -210,3 +210,42 @@ def test_a_tool_that_cannot_be_enforced_is_named(engine):
     tool = {"function": {"name": "fetch", "parameters": {"properties": {"a": {"$ref": "https://example.com/a"}}}}}
     with pytest.raises(minigen.ConstraintError, match=r"'fetch'.*\$ref"):
         engine.generate("?", tools=[*TOOLS, tool])
+
+
+def test_whitespace_beside_a_marker(folders):
+    assert answer(folders, "bare", "\n" + FAMILIES["bare"].write(CALLS), tools=TOOLS).tool_calls[0][1:] == CALLS[0]
+    assert answer(folders, "bare", "\n {}", tools=TOOLS).text == "\n {}"
+    assert answer(folders, "added", "\n<think>x</think> ok", thinking=True).text == "ok"
+    choice = minigen.Choice([" yes", "no"])
+    assert answer(folders, "added", "<think>x</think>\n\n yes", constraint=choice).text == " yes"
+
+
+@pytest.mark.parametrize("options", [{"thinking": False}, {"thinking_tokens": 0}])
+def test_a_thought_that_the_caller_opened_can_be_closed_at_once(options, folders):
+    engine = scripted(folders["added"], lambda text: [b"" if text.endswith(b"</think>") else b"x"])
+    result = engine.generate("q<think>", raw=True, **options)
+    assert (result.reasoning, result.text, result.finish_reason) == (None, "", "stop")
+
+
+def test_a_stop_string_just_past_the_budget_adds_no_token(folders):
+    assert answer(folders, "added", "xyzw.</", tools=TOOLS, stop="/", max_tokens=4).text == "xyzw"
+
+
+def test_odd_variables_and_deep_arguments(engine):
+    assert engine.tokenize("a", template_options={"template": 1, "self": 2}) == engine.tokenize("a")
+    call = {"function": {"name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 600}}
+    with pytest.raises(RequestError, match="100 deep"):
+        engine.generate([{"role": "assistant", "tool_calls": [call]}])
+
+
+def test_a_continued_thought_reaches_the_prompt_once(folders):
+    for content in ("<think>Let me", "<think>Plan.</think>So"):
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": content}]
+        text = prompt_text(scripted(folders["opens"], None), messages, continue_final_message=True)
+        assert text.endswith(f"assistant\n{content}")
+
+
+def test_a_raw_prompts_constraint_may_ask_for_markers(folders):
+    engine = scripted(folders["added"], writes("<think>abc</think>no", after="q"))
+    result = engine.generate("q", raw=True, constraint=Regex("(<think>[a-z]{3}</think>)?(yes|no)"))
+    assert (result.text, result.reasoning) == ("<think>abc</think>no", None)

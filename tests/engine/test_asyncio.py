@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 
+import pydantic
 import pytest
 
 import minigen
@@ -97,3 +98,16 @@ def test_every_start_of_a_text_gives_a_start_of_its_value(seed):
         text = json.dumps(value, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
         assert all(is_start_of(partial_value(text[:end]), value) for end in range(1, len(text) + 1)), text
         assert partial_value(text) == value
+
+
+def test_a_callers_own_code_cannot_break_the_step(engine):
+    class Judged(pydantic.BaseModel):
+        flag: bool
+
+        @pydantic.field_validator("flag")
+        @classmethod
+        def ask_the_engine(cls, flag):
+            return bool(engine.generate("Is it so?", max_tokens=2).tokens) and flag
+
+    engine.follow(engine.submit(minigen.Request("a", max_tokens=3)), lambda: 1 / 0)
+    assert isinstance(asyncio.run(engine.agenerate("?", constraint=JsonSchema(Judged))).value, Judged)

@@ -399,3 +399,19 @@ def test_a_row_that_waits_for_its_guide_gets_the_same_answer(engine, alone, monk
         monkeypatch.setattr(calls, "make", make)
         result, _ = finish(engine, job, neighbour)
         assert (result.tokens, result.finish_reason) == (expected.tokens, expected.finish_reason)
+
+
+def test_scoring_keeps_the_batch_moving(engine):
+    job = engine.submit(Request("a", max_tokens=99, **ENDLESS))
+    engine.score("q", ["abc"] * 10)
+    assert job.last.position >= 8
+
+
+@pytest.mark.parametrize("steps", range(1, 8))
+def test_a_cancelled_result_is_what_was_streamed(steps, folder):
+    engine = scripted(folder, writes("xx the end"), drafting=False)
+    job = engine.submit(Request(PROMPT, stop="e e"))
+    for _ in range(steps):
+        engine.step()
+    engine.cancel(job)
+    assert job.result.text == "".join(update.text for update in job.read()) and "xx th".startswith(job.result.text)
