@@ -13,6 +13,7 @@ from minigen.automata.endings import is_live
 from minigen.automata.lazy import Lazy, without_prefix
 from minigen.automata.spelling import Style, spelled
 from minigen.chat.dialect import CALL_ID, PYTHON_TAG, Dialect
+from minigen.chat.tokenizer import TAG
 from minigen.core import charset
 from minigen.core.terms import (
     ANY_CHAR,
@@ -60,7 +61,7 @@ class Stages:
         self._answer = answer
         if answer and dialect.thought and thought != "raw":
             # An answer may not pose as a thought, unless the constraint asks for just that.
-            self._answer = _starting_otherwise(answer, [dialect.thought[0].encode()])
+            self._answer = _starting_otherwise(answer, map(str.encode, dialect.thought))
             if not self._answer:
                 self._answer, self.thought = answer, "none" if thought == "optional" else thought
         self._body = self._choice()
@@ -104,7 +105,7 @@ class Stages:
             calls = any_of(calls, cat(self._markup(PYTHON_TAG), calls))
         if self.calls.required:
             return calls
-        markers = [*self.dialect.thought, *([form.marker] if self.call_marker else [])]
+        markers = [*self.dialect.thought, *([form.marker, *TAG.findall(form.last)] if self.call_marker else [])]
         text = self._answer or _free_text(markers)
         if self.is_prose and self.call_marker:
             after_marker = cat(self._markup(form.first.removeprefix(form.marker)), self._from_name())

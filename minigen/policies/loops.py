@@ -17,9 +17,9 @@ from minigen.policies.repeats import MAX_CYCLE_BYTES, Item, Run, period_of, repe
 REPEATS = 16  # free text may come this many times in a row
 LONG_RUN_ITEMS = 64  # numbers and labels may, and a longer cycle is a loop once its repeats are this many items
 LONG_CYCLE_REPEATS = 3  # but never before it has come this many more times
-MIN_PHRASE_BYTES = 96  # of repeats, so that a ruled line is no loop
-MIN_BYTES_AT_LIMIT = 256
+MIN_PHRASE_BYTES = 256  # of repeats, so that a ruled line is no loop
 MAX_DROPPED_BUDGETS = 4
+CONTINUATION_BYTES = range(0x80, 0xC0)  # of a character, in UTF-8
 
 _ENTRY = re.compile(rb"(?:^|(?<=\s)|(?<=\\n)|(?<=\"))\d{1,9}[.)] ")  # starts an entry of a numbered list in free text
 _SEPARATOR = re.compile(rb"(?:[\s,;]|\\n)*\Z")
@@ -117,6 +117,8 @@ class Loops(Policy):
     def _ends_of_passage(self, job: Job, point: Point, offsets: list[int]) -> Iterator[tuple[int, bytes | None]]:
         place = place_of(point)
         for offset in offsets:
+            if job.text[offset] in CONTINUATION_BYTES:
+                continue
             if place.cursor:
                 backslashes = offset - len(job.text[:offset].rstrip(b"\\"))
                 if backslashes % 2 == 0:  # or the quote would be escaped
@@ -197,4 +199,4 @@ def _items_needed(last: Item, period: int) -> int:
 
 def _fills(point: Point, start: int) -> bool:
     """Long items use up a budget before their run is long. Repeats that have taken half of it are a loop too."""
-    return point.size - start >= max(point.size // 2, MIN_BYTES_AT_LIMIT)
+    return point.size - start >= max(point.size // 2, MIN_PHRASE_BYTES)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from minigen.core.job import Job, Point, Policy
 from minigen.core.sampler import Draw
 from minigen.policies.forcing import Forcing
-from minigen.policies.reading import UNDECIDED, before_any_part, place_of
+from minigen.policies.reading import before_any_part, place_of
 
 
 class Stops(Policy):
@@ -14,8 +14,8 @@ class Stops(Policy):
         self.forcing, self.texts, self.tokens = forcing, [text.encode() for text in texts], tokens
 
     def shape(self, job: Job, point: Point, draw: Draw) -> Draw:
-        is_free = place_of(point).stage in ("text", *UNDECIDED) and point.reason != "length"
-        if draw.mask or not self.tokens or not is_free or not (mask := job.guide.mask(point.state)):
+        """They are allowed wherever an end token is. Once the budget has bound, its own mask must decide."""
+        if draw.mask or not self.tokens or point.reason == "length" or not (mask := job.guide.mask(point.state)):
             return draw
         widened = bytearray(mask)
         for token in self.tokens:

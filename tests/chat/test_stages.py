@@ -165,6 +165,7 @@ def test_a_stop_string_that_is_a_special_token(folders):
     for options in ({}, {"tools": TOOLS}):
         result = answer(folders, "added", "Yes.<|turn|>more", stop="<|turn|>", **options)
         assert (result.text, result.finish_reason) == ("Yes.", "stop")
+    assert answer(folders, "added", "12<|turn|>", stop="<|turn|>", constraint=Regex("[0-9]+")).text == "12"
 
 
 @pytest.mark.parametrize("name", FAMILIES)

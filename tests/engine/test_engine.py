@@ -414,4 +414,4 @@ def test_a_cancelled_result_is_what_was_streamed(steps, folder):
     for _ in range(steps):
         engine.step()
     engine.cancel(job)
-    assert job.result.text == "".join(update.text for update in job.read()) and "xx th".startswith(job.result.text)
+    assert job.result.text == "".join(update.text for update in job.read()) != ""

@@ -82,7 +82,7 @@ def test_loops_are_cut(schema, written, kept, indent, folder):
         (STRINGS, ["a", "b"] * 3 + ["c"]),
         (STRINGS | {"minItems": 12}, ["a"] * 12),
         (STRING | {"minLength": 300}, "z" * 300),
-        (STRING, "-" * 80 + PHRASE * 3),
+        (STRING, "-" * 200 + PHRASE * 3),
         (UNIQUE, ["kiwi", "kiwis"]),
     ],
     ids=lambda value: str(value)[:30],
@@ -100,7 +100,7 @@ def test_the_rest_of_the_schema_follows_a_cut(folder):
 def test_inner_cuts_can_make_an_outer_loop(item, start, unit, folder):
     def script(text):
         current = re.split(rb"^\[|(?<=\])," if item is STRINGS else rb"^\[|,", text)[-1]
-        endless = start + unit * 99
+        endless = start + unit * 199
         return [b"["] if not text else [endless[len(current) :]] if endless.startswith(current) else [b","]
 
     result = scripted(folder, script).generate(PROMPT, constraint=JsonSchema({"type": "array", "items": item}))
@@ -131,8 +131,9 @@ def test_a_run_that_the_prompt_holds_is_kept(value, folder):
     [
         ("Well:" + PHRASE * 60, "Well:" + PHRASE),
         ("Here:\n" + "".join(f"{n}. Methodist Hospital\n" for n in range(95, 140)), "Here:\n95. Methodist Hospital"),
+        ("。" + "あ" * 200, "。あ"),
     ],
-    ids=["phrase", "numbered"],
+    ids=["phrase", "numbered", "whole characters"],
 )
 def test_always_ends_loops_in_text_too(written, kept, constraint, folder):
     stream = scripted(folder, writes(written)).stream(
