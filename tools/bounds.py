@@ -11,11 +11,11 @@ import gc
 import json
 import random
 import re
+import resource
 import string
 import sys
 import tempfile
 import time
-import tracemalloc
 
 import minigen
 
@@ -79,7 +79,7 @@ def regex(source):
 
 
 def grammar(source):
-    return minigen.Grammar, source, 60
+    return minigen.Grammar, source, 20
 
 
 CASES = {
@@ -191,7 +191,7 @@ def follow(vocabulary, constraint, tokens):
 
 
 def long_answers(vocabulary, encoder):
-    print("\n| Long answer | Items | Milliseconds a token | Bytes kept a token |\n|---|---|---|---|")
+    print("\n| Long answer | Items | Milliseconds a token | Peak memory so far, MB |\n|---|---|---|---|")
     for size in (800, 8000):
         numbers = json.dumps([n % 100 for n in range(size)], separators=(",", ":"))
         for name, constraint, text in [
@@ -201,12 +201,9 @@ def long_answers(vocabulary, encoder):
             ("Nested brackets", minigen.Grammar('root ::= "<" root ">" | "."'), "<" * size + "." + ">" * size),
         ]:
             tokens = encoder.encode(text, add_special_tokens=False).ids
-            _, seconds = timed(follow, vocabulary, constraint, tokens)
-            tracemalloc.start()
-            states = follow(vocabulary, constraint, tokens)
-            kept = tracemalloc.get_traced_memory()[0]
-            tracemalloc.stop()
-            print(f"| {name} | {size} | {1000 * seconds / len(states):.2f} | {kept // len(states)} |", flush=True)
+            states, seconds = timed(follow, vocabulary, constraint, tokens)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+            print(f"| {name} | {size} | {1000 * seconds / len(states):.2f} | {peak} |", flush=True)
 
 
 def main():

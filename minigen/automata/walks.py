@@ -14,7 +14,7 @@ from minigen.automata.lexemes import NO_WALK, Block, Lexemes, Walk
 from minigen.automata.spelling import Spelled
 from minigen.automata.trie import Trie
 from minigen.core.memo import allowance, memo, meter, tabled
-from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, sequence
+from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, any_of, sequence
 
 
 class Guarded(Searched):
@@ -89,7 +89,7 @@ def _starts(head: Term) -> frozenset[int]:
 
 
 def _splits(term: Term) -> list[tuple[Term, Term]]:
-    """Like `fronts`, but it makes no new terms, and opens a last part that may recurse."""
+    """Like `fronts`, but it leaves every choice of heads whole, and opens a last part that may recurse."""
     if isinstance(term, Cat) and not term.head.nullable:
         return [(term.head, term.tail)]
     return _all_splits(term)
@@ -115,7 +115,10 @@ def _all_splits(term: Term) -> list[tuple[Term, Term]]:
         else:
             found.append((term, EPSILON))
     allowance.spend(100 * len(seen))
-    return found
+    tails: dict[Term, list[Term]] = {}
+    for head, tail in found:
+        tails.setdefault(head, []).append(tail)
+    return [(head, any_of(*after)) for head, after in tails.items()]
 
 
 @tabled

@@ -47,7 +47,8 @@ class Allowance:
             self._spent, self._due = 0, self._tables.valuerefs()
         if self._due:  # one table at a time, since freeing them all would be a long pause
             with contextlib.suppress(IndexError):  # another thread took the last one
-                if (table := self._due.pop()()) is not None:
+                reference = self._due.pop()
+                if (table := reference()) is not None:
                     table.cache_clear()
 
 

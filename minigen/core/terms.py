@@ -129,7 +129,8 @@ class Or(Compound):
         self.nullable = any(part.nullable for part in parts)
         self.min_length = min([part.min_length for part in parts])
         heads = [part.head for part in parts if isinstance(part, Cat)]
-        self.is_nested = any(isinstance(head, Or) or head.nullable for head in heads)  # an option starts with a choice
+        # Whether an option itself starts with a choice, as in (a|b)c|d or a?c|d. Then `fronts` takes this one apart.
+        self.is_nested = any(isinstance(head, Or) or head.nullable for head in heads)
 
     def __str__(self) -> str:
         return f"({'|'.join(map(str, self.parts))})"
@@ -233,8 +234,11 @@ def _all_fronts(term: Term) -> list[tuple[Term, Term]]:
     return [(head, any_of(*after)) for head, after in tails.items()]
 
 
-_transitions: Table[int, Table[Term, Term]]
-_transitions = Table(lambda symbol: Table(lambda term: term.step(symbol)))  # the DFA, as far as it has been walked
+def _derivatives_by(symbol: int) -> Table[Term, Term]:
+    return Table(lambda term: term.step(symbol))
+
+
+_transitions = Table(_derivatives_by)  # the DFA as far as it has been walked: by symbol, then by state
 
 
 def derive(term: Term, symbol: int) -> Term:
