@@ -140,6 +140,7 @@ def fold(
             return of_fact(part.fact, False)
         assert isinstance(part, All | Some)
         if part not in done:
+            meter.work(150 * len(part.parts))
             done[part] = (of_all if isinstance(part, All) else of_some)(*map(visit, part.parts))
         return done[part]
 
