@@ -17,11 +17,11 @@ class Registry:
         self.lock = threading.Lock()
         allowance.watch(self)
 
-    def find(self, cls: type, fields: tuple[Any, ...]) -> Any:
+    def find(self, cls: Any, fields: tuple[Any, ...]) -> Any:
         slots, slot = self.slots, hash((cls, fields))
         while reference := slots.get(slot):
-            known: Any = reference()
-            if known.__class__ is cls and known.fields == fields:
+            known = reference()
+            if known is not None and known.__class__ is cls and known.fields == fields:
                 return known
             slot += 1  # equal hashes, as -1 and -2 have, take the slots that follow
         return None
