@@ -73,7 +73,8 @@ def plan(number):
             body |= {"tools": [tool], "tool_choice": "required", "max_tokens": body["max_tokens"] + 54}
         case "new pattern":
             pattern = rf"[A-Z][a-z]+ {number}-\d{{2,4}}"
-            return kind, path, body | {"guided_regex": pattern, "max_tokens": 16}, lambda text: re.fullmatch(pattern, text)
+            body |= {"guided_regex": pattern, "max_tokens": 16}
+            return kind, path, body, lambda text: re.fullmatch(pattern, text)
         case "grammar":
             return kind, path, body | {"grammar": GRAMMAR}, is_balanced
         case "hang up":
