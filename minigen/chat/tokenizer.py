@@ -42,10 +42,11 @@ class Tokenizer:
         self.vocabulary = dataclasses.replace(vocabulary, tokens=vocabulary.tokens[:vocab_size])
 
         # Tokens that stand for structure. Checkpoints differ in whether they call `<think>` and its kin special.
-        added = self._encoder.get_added_tokens_decoder().items()
+        is_version_1 = hasattr(self._encoder, "added_tokens")
+        added = self._encoder.added_tokens if is_version_1 else self._encoder.get_added_tokens_decoder()
         self.controls: dict[str, int] = {
             entry.content: token
-            for token, entry in added
+            for token, entry in added.items()
             if token < len(self.vocabulary) and (entry.special or TAG.fullmatch(entry.content))
         }
         self.any_control = re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)")

@@ -175,7 +175,7 @@ class Engine:
 
     def step(self) -> None:
         """Run one step for all requests."""
-        self._turns.once(self._batch.step)
+        self._turns.step_once()
 
     def follow(self, job: Job, notify: Callable[[], object]) -> None:
         """Step in the background until a job ends, and call `notify` from there whenever it may have more to read."""

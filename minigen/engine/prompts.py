@@ -30,18 +30,21 @@ class Prompter:
 
     def encode(self, request: Request) -> Encoded:
         prompt: Any = request.prompt
-        if not isinstance(prompt[0], int | str) or (isinstance(prompt, str) and self._chats(request)):
-            return self._encode_chat(
-                request, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
-        shown = request.constraint if request.show_schema and isinstance(request.constraint, JsonSchema) else None
-        for name in NEED_A_TEMPLATE if isinstance(prompt, str) or not shown else ["show_schema"]:
+        if isinstance(prompt, str) and self.tokenizer.template.exists and not request.raw:
+            return self._encode_chat(request, [{"role": "user", "content": prompt}])
+        if isinstance(prompt[0], dict):
+            return self._encode_chat(request, list(prompt))
+        return self._encode_raw(request, prompt)
+
+    def _encode_raw(self, request: Request, prompt: Any) -> Encoded:
+        for name in NEED_A_TEMPLATE:
             if getattr(request, name):
                 raise RequestError(f"{name} needs a chat template, but this prompt is continued as it is")
-        if isinstance(prompt, str):
-            tokens = self.tokenizer.encode_text(f"{schemas.described(shown)}\n\n{prompt}" if shown else prompt)
-        else:
-            tokens = list(prompt)
+        if request.show_schema and isinstance(request.constraint, JsonSchema):
+            if not isinstance(prompt, str):
+                raise RequestError("show_schema needs a prompt of text or messages, not token ids")
+            prompt = f"{schemas.described(request.constraint)}\n\n{prompt}"
+        tokens = self.tokenizer.encode_text(prompt) if isinstance(prompt, str) else list(prompt)
         if not _asks_about_thinking(request):
             return Encoded(tokens)
         pieces = self.dialect.vocabulary.tokens
@@ -66,11 +69,8 @@ class Prompter:
         has_unique = any(getattr(schema, "_has_unique", False) for schema in [request.constraint, *tools.values()])
         return Stages(self.dialect, strips_space, encoded.thought, answer, calls), has_unique
 
-    def _chats(self, request: Request) -> bool:
-        return self.tokenizer.template.exists and not request.raw
-
-    def _encode_chat(self, request: Request, messages: Any) -> Encoded:
-        messages, tools, variables = list(messages), _offered(request), dict(request.template_options or {})
+    def _encode_chat(self, request: Request, messages: list[Json]) -> Encoded:
+        tools, variables = _offered(request), dict(request.template_options or {})
         if request.thinking is not None or request.thinking_tokens == 0:
             variables = dict.fromkeys(["enable_thinking", "thinking"], _may_think(request)) | variables
         if request.show_schema and isinstance(request.constraint, JsonSchema):

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 class Turns:
     def __init__(self, step: Callable[[], None]) -> None:
-        self._step = step
+        self._run_step, self._steps = step, 0
         # An ordinary stream belongs to one thread. This one is shared, and `_turn` keeps it to one at a time.
         self._stream = mx.new_thread_unsafe_stream(mx.default_device())
         self._turn = threading.RLock()
@@ -36,6 +36,11 @@ class Turns:
         finally:
             self._errands.discard(ticket)
         return results[0]
+
+    def step_once(self) -> None:
+        """Any thread's step will do. Waiting for a turn of its own could starve a caller."""
+        before = self._steps
+        self.step_until(lambda: self._steps > before)
 
     def step_until(self, done: Callable[[], bool]) -> None:
         """Another thread's steps may bring that about."""
@@ -62,6 +67,10 @@ class Turns:
             pass
         if self._background and self._background is not threading.current_thread():
             self._background.join(1)
+
+    def _step(self) -> None:
+        self._run_step()
+        self._steps += 1
 
     def _step_for_others(self) -> None:
         while not self._closed:

@@ -40,7 +40,9 @@ class Table:
 
     @functools.cached_property
     def rows(self) -> list[tuple[Any, ...]]:
-        return list(zip(*(column.tolist() for column in self.columns)))
+        rows = list(zip(*(column.tolist() for column in self.columns)))
+        self.columns = []  # Metal limits the number of buffers, and a long answer keeps a table for each step
+        return rows
 
 
 class Reports(Policy):
