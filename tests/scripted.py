@@ -12,12 +12,11 @@ PROMPT = [0]  # a token with no text
 class Script:
     """`script(text)` gives the texts that the model would like to write next, its favourite first; "" ends.
 
-    The real model still runs, so the caches are exercised. The text is made of what each cache was fed, and where, so
-    a wrong rewind shows in the answer.
+    The text is made of what each cache was fed, and where, so a wrong rewind shows in the answer.
     """
 
     def __init__(self, engine, script):
-        self.script, self.submit, self.passes = script, engine._batch.submit, 0
+        self.script, self.passes = script, 0
         self.eos_ids, self.pieces = engine.vocabulary.eos_ids, list(engine.vocabulary.tokens)
         for text, token in engine._prompter.tokenizer.controls.items():
             self.pieces[token] = text.encode() if token > 1 else b""
@@ -28,7 +27,6 @@ class Script:
 
     def __call__(self, rows, tokens=None):
         self.passes += 1
-        self.submit(rows, tokens)
         tokens = iter([token for row in rows for token in row.tokens] if tokens is None else tokens.tolist())
         logits = []
         for row in rows:

@@ -75,7 +75,7 @@ class Batch(Generic[J]):
         """Start choosing a token wherever a row has logits. After its first, those follow the tokens it guessed."""
         picked: dict[J, Row] = {}
         draws: list[Draw] = []
-        indices: list[int] = []
+        indices: list[int] = []  # of the logits that those draws use; a job that fails here leaves its own unused
         first = 0
         for job, row in rows.items():
             if row.sampled:

@@ -141,7 +141,7 @@ class Job:
 
     def put(self, point: Point) -> None:
         """End the trail with this point. If the cache holds another token there, that and all after it are stale."""
-        index = len(self.prompt) + point.position - 1
+        index = len(self.prompt) + point.position - 1  # of its token, among all that the model reads
         if self.cache.tokens[index : index + 1] != [point.token]:
             del self.cache.tokens[index:]
         self.trail[point.position :] = [point]

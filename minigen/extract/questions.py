@@ -1,7 +1,7 @@
 """What the model is asked. Each list is a question of its own, and all the other fields together are one.
 
-The wordings and the sizes were chosen by measurement, on models of 350M parameters. Examples help those with lists of
-strings, and harm them with records.
+The wordings, and the size for lists of strings, were chosen by measurement on models of 350M parameters. Examples help
+those with lists of strings; with records they harmed Granite.
 """
 
 import json

@@ -47,12 +47,15 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, check: Ch
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    """A snapshot with weights. Any program that fetches one file may have moved main to a snapshot without them."""
+    from huggingface_hub import constants, try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(config, str) and any(Path(config).parent.glob(WEIGHT_FILES[0])):
-        return Path(config).parent
-    return None
+    folders = [Path(config).parent] if isinstance(config, str) else []
+    if revision is None:
+        others = Path(constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*/config.json")
+        folders += sorted((path.parent for path in others), key=os.path.getmtime, reverse=True)
+    return next((folder for folder in folders if any(folder.glob(WEIGHT_FILES[0]))), None)
 
 
 def _ask_hub(name: str, revision: str, seconds: float) -> Any:

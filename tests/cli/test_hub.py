@@ -119,6 +119,9 @@ def test_an_update_takes_over_only_once_it_is_whole(hub, tmp_path):
     assert run(HF_HUB_OFFLINE="1").stdout == old
     hub.fault = None
     assert run().stdout == run(HF_HUB_OFFLINE="1").stdout == new
+    [branch] = tmp_path.glob("**/refs/main")
+    branch.write_text("0" * 40)  # as another program leaves it, after fetching one file of a later commit
+    assert run(HF_HUB_OFFLINE="1").stdout == new
 
 
 def test_a_config_is_refused_before_the_weights_are_fetched(hub, tmp_path):
