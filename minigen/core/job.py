@@ -4,8 +4,7 @@ An answer is a trail of points. Each is an immutable value that holds the constr
 back to an earlier point undoes everything since. Whatever else shapes an answer is a policy.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from minigen.core.cache import KVCache, Row
@@ -107,7 +106,7 @@ class Job:
         draw = Draw(self.sampling, point.position)
         for policy in self.policies:
             draw = policy.shape(self, point, draw)
-        return draw._replace(mask=draw.mask or self.guide.mask(point.state))
+        return draw if draw.mask else draw._replace(mask=self.guide.mask(point.state))
 
     def accept(self, token: int) -> bool:
         """Take the model's choice. Returns whether the answer simply grew by that token, and goes on."""
@@ -130,9 +129,9 @@ class Job:
         """The point that a token leads to, put on the trail. The job does not move there until `last` is set."""
         state = self.guide.advance(before.state, token)
         self.text[before.size :] = self.vocabulary.tokens[token]
-        point = Point(before.position + 1, token, len(self.text), state, {}, False, before.reason)
+        done = state is not None and self.guide.is_finished(state)
+        point = Point(before.position + 1, token, len(self.text), state, {}, done, before.reason)
         if state is not None:
-            point = point._replace(done=self.guide.is_finished(state))
             for policy in self.policies:
                 point.notes[type(policy)] = policy.note(self, before, point)
         self.trail[before.position] = before
@@ -146,10 +145,24 @@ class Job:
             del self.cache.tokens[index:]
         self.trail[point.position :] = [point]
 
-    @contextlib.contextmanager
-    def contained(self) -> Iterator[None]:
-        """An exception in this block ends this job and no other."""
-        try:
-            yield
-        except Exception as error:
-            self.error = error
+    def contained(self) -> "Containment":
+        """An exception in a `with` block of this ends this job and no other."""
+        return Containment(self)
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+
+
+class Containment:
+    """Written out, as `contextlib`'s form takes several times as long, and a step enters this often for each job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Exception):
+            self.job.fail(error)
+        return isinstance(error, Exception)

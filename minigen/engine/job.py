@@ -1,10 +1,9 @@
 """A request in flight: the core's job, with the policies that the request asks for, its output and its result."""
 
-import contextlib
 import dataclasses
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from minigen.automata.job_guide import JobGuide, NotReady
@@ -151,11 +150,10 @@ class Job(core.Job):
                 )
         return explained
 
-    @contextlib.contextmanager
-    def contained(self) -> Iterator[None]:
+    def fail(self, error: Exception) -> None:
         """A job whose guide needs more time just misses the rest of this step. Nothing about it has changed."""
-        with super().contained(), contextlib.suppress(NotReady):
-            yield
+        if not isinstance(error, NotReady):
+            super().fail(error)
 
     def finish(self) -> None:
         """Set the result of a job that is done, has failed or was cancelled."""

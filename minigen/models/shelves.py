@@ -20,7 +20,7 @@ SHORT_ROW = 5  # tokens; a longer row is a chunk of a prompt, and gets an attent
 class Shelf:
     room: int
     capacity: int  # slots, used or not
-    layers: list[mx.array]  # keys above values: [2, capacity, kv_heads, room, head_dim]
+    layers: list[list[mx.array]]  # for each, the keys and the values: [capacity, kv_heads, room, head_dim]
 
 
 class Slot(KVCache):
@@ -32,7 +32,9 @@ class Slot(KVCache):
         if self.place is None:
             return super().first(length)
         shelf, index = self.place
-        return {layer: stored[:, index, :, :length] for layer, stored in enumerate(shelf.layers)}
+        return {
+            layer: mx.stack([stored[index, :, :length] for stored in both]) for layer, both in enumerate(shelf.layers)
+        }
 
 
 class Shelves:
@@ -59,7 +61,7 @@ class Shelves:
             cache.place, cache.layers = None, {}
 
     def written(self, rows: Sequence[Row]) -> list[mx.array]:
-        return [stored for shelf in self.occupants() for stored in shelf.layers]
+        return [stored for shelf in self.occupants() for both in shelf.layers for stored in both]
 
     def occupants(self) -> dict[Shelf, dict[int, Slot]]:
         found: dict[Shelf, dict[int, Slot]] = {}
@@ -94,24 +96,29 @@ class Shelves:
             return self._rebuild(room, [*used.values(), *newcomers])
         empty = [index for index in range(shelf.capacity) if index not in used]
         for slot, index in zip(newcomers, empty):
-            for stored, contents in zip(shelf.layers, self._contents(slot, room)):
-                stored[:, index] = contents
+            for (keys, values), contents in zip(shelf.layers, self._contents(slot, room)):
+                keys[index], values[index] = contents
             slot.place, slot.layers = (shelf, index), {}
         return None
 
     def _rebuild(self, room: int, slots: list[Slot]) -> None:
         """A new shelf with just these slots."""
         by_layer = zip(*(self._contents(slot, room) for slot in slots))
-        shelf = Shelf(room, len(slots), [mx.stack(list(contents), axis=1) for contents in by_layer])
+        layers = [[mx.stack([both[half] for both in contents]) for half in (0, 1)] for contents in by_layer]
+        shelf = Shelf(room, len(slots), layers)
         for index, slot in enumerate(slots):
             slot.place, slot.layers = (shelf, index), {}
 
-    def _contents(self, slot: Slot, room: int) -> list[mx.array]:
+    def _contents(self, slot: Slot, room: int) -> list[list[mx.array]]:
         """What a slot holds, then zeros: a NaN left by an earlier row would spoil attention even under the mask."""
-        if layers := slot.first(room):
-            return [mx.pad(stored, [(0, 0), (0, 0), (0, room - stored.shape[2]), (0, 0)]) for stored in layers.values()]
-        shape = (2, self.model.kv_heads, room, 2 * self.model.periods.size)
-        return [mx.broadcast_to(mx.array(0, self.dtype), shape)] * len(self.model.layers)
+        if slot.place:
+            shelf, index = slot.place
+            held = [[stored[index] for stored in both] for both in shelf.layers]
+        else:
+            nothing = mx.zeros((2, self.model.kv_heads, 0, 2 * self.model.periods.size), self.dtype)
+            held = [list(slot.layers.get(layer.index, nothing)) for layer in self.model.layers]
+        missing = room - held[0][0].shape[1]
+        return [[mx.pad(part, [(0, 0), (0, missing), (0, 0)]) if missing else part for part in both] for both in held]
 
 
 @dataclass
@@ -143,12 +150,11 @@ class Write:
         self.select = Selection([token for entry in entries for token in entry.tokens])
         slots = mx.array([[entry.slot] for entry in entries for _ in entry.tokens], mx.int32)
         positions = mx.array([[position] for entry in entries for position in entry.positions], mx.int32)
-        self.where = (slots, mx.array(list(range(kv_heads))), positions)  # together [tokens, kv_heads]
-        self.halves = mx.array(0), mx.array(1)
+        self.where = tuple(mx.broadcast_arrays(slots, mx.array(list(range(kv_heads))), positions))  # [tokens, kv_heads]
 
     def __call__(self, layer: Layer, k: mx.array, v: mx.array) -> None:
-        for half, new in zip(self.halves, (k, v)):
-            self.shelf.layers[layer.index][half, *self.where] = self.select(new)
+        keys, values = self.shelf.layers[layer.index]
+        keys[self.where], values[self.where] = self.select(k), self.select(v)
 
 
 class Read:
@@ -174,8 +180,8 @@ class Read:
 
     def __call__(self, layer: Layer, q: mx.array) -> mx.array:
         """The mix for each cell of the grid: [cells, heads, head_dim]."""
-        stored, q = self.shelf.layers[layer.index], self.select(q)
-        k, v = stored[0, self.slots, :, : self.end], stored[1, self.slots, :, : self.end]
+        (keys, values), q = self.shelf.layers[layer.index], self.select(q)
+        k, v = keys[self.slots, :, : self.end], values[self.slots, :, : self.end]
         _, heads, head_dim = q.shape
         if self.width == 1:
             grid = q.reshape(k.shape[0], k.shape[1] if self.folds else heads, -1, head_dim)

@@ -50,8 +50,9 @@ class Reading(Policy):
     def note(self, job: Job, before: Point, point: Point) -> Place:
         place = place_of(before)
         while True:
-            if place.cursor:
-                place = place._replace(cursor=place.cursor.advance(job.text, max(before.size, place.start)))
+            cursor = place.cursor and place.cursor.advance(job.text, max(before.size, place.start))
+            if cursor is not place.cursor:
+                place = place._replace(cursor=cursor)
             if not (following := self._next_stage(place, job.text, before.size)):
                 break
             place = following
@@ -63,7 +64,7 @@ class Reading(Policy):
     def _next_stage(self, place: Place, text: bytearray, new: int) -> Place | None:
         """The stage after this one, if the text has reached it. Bytes before `new` have been searched already."""
         stages, start = self.stages, place.start
-        if start == len(text):
+        if start == len(text) or place.stage == "answer":
             return None
         if place.stage == "start":
             skipped = int(self.strips_space and text.startswith(b" "))

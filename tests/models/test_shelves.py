@@ -43,8 +43,8 @@ def test_any_rows_give_the_logits_of_separate_caches(seed, load, tmp_path):
         if len(lengths) > 1 and rng.random() < 0.2:
             leaving = rng.choice(list(lengths))
             del lengths[leaving]
-            for stored in leaving[0].place[0].layers if leaving[0].place else ():
-                stored[:, leaving[0].place[1]] = mx.nan
+            for keys, values in leaving[0].place[0].layers if leaving[0].place else ():
+                keys[leaving[0].place[1]] = values[leaving[0].place[1]] = mx.nan
             sides[0].close(leaving[0])
         plans = []
         for pair in rng.sample(list(lengths), rng.randint(1, len(lengths))):
