@@ -21,7 +21,7 @@ import tiny
 
 SMOLLM_SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "tie_word_embeddings": True}
 SMOLLM_SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3}
-SAMPLED = 200  # steps
+SAMPLED = 100  # steps
 
 
 def step_ms(engine, clock=time.thread_time):
@@ -31,10 +31,10 @@ def step_ms(engine, clock=time.thread_time):
 
 
 def along(folder, what, **options):
-    """The cost of a token early in an answer and forty times as far on."""
+    """The cost of a token early in an answer and ten times as far on."""
     engine = minigen.load(folder)
     job = engine.submit(minigen.Request("a", max_tokens=30_000, temperature=1, seed=0, **options))
-    for length in (400, 4000, 16_000):
+    for length in (400, 4000):
         while job.last.position < length and job.result is None:
             engine.step()
         milliseconds = sum(step_ms(engine) for _ in range(SAMPLED))
@@ -98,7 +98,7 @@ def tools(_, tokenizer_path):
     jobs = [job, engines[1].submit(minigen.Request(job.prompt, **options))]
     while not all(job.last.position > 2 for job in jobs):
         [engine.step() for engine in engines]
-    ratios = [step_ms(engines[0], time.perf_counter) / step_ms(engines[1], time.perf_counter) for _ in range(SAMPLED)]
+    ratios = [step_ms(engines[0], time.perf_counter) / step_ms(engines[1], time.perf_counter) for _ in range(40)]
     assert not any(job.result for job in jobs)
     print(f"a step of prose under auto, over one without tools: {statistics.median(ratios):.3f}")
 

@@ -54,6 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-tokens", type=int, default=1000)
+    parser.add_argument("--alone", action="store_true", help="only minigen, and without a penalty")
     arguments = parser.parse_args()
     engine, budget = minigen.load(arguments.model), arguments.max_tokens
     eos_ids = engine.vocabulary.eos_ids
@@ -61,10 +62,13 @@ def main():
         peer.load(arguments.model, engine._batch.model.norm.dtype),
         peer.SchemaMask(arguments.model, eos_ids),
     )
+    settings = {"greedy": {}} if arguments.alone else SETTINGS
     for name, (prompt, truth) in PROMPTS.items():
-        for unique, (setting, options) in itertools.product([False, True], SETTINGS.items()):
+        for unique, (setting, options) in itertools.product([False, True], settings.items()):
             outcome = ours(engine, prompt, truth, unique, max_tokens=budget, **options)
             print(name, setting, "uniqueItems" * unique, "|", outcome, flush=True)
+        if arguments.alone:
+            continue
         processors = [masks.processor(schema(False))]
         tokens = list(peer.tokens(reference, engine.tokenize(prompt), budget, eos_ids, logits_processors=processors))
         text = b"".join(engine.vocabulary.tokens[token] for token in tokens).decode(errors="replace")

@@ -58,6 +58,9 @@ class Loops(Policy):
         return passage._replace(repeats_start=repeats_start(job.text, start, passage.repeats_start))
 
     def review(self, job: Job, point: Point) -> Point | None:
+        passage = point.notes[Loops]
+        if not _lists(point) and (not passage or point.size - passage.repeats_start < MIN_PHRASE_BYTES):
+            return None
         at_limit = not self.forcing.guide.fits(point.state, job.max_tokens - point.position)
         for offset, closer in self._cuts(job, point, at_limit or point.position == job.max_tokens):
             if cut := self.cut(job, offset, closer):

@@ -92,9 +92,12 @@ class Item:
 def repeats_start(text: bytearray, passage: int, at_least: int) -> int:
     """Where the longest end of the text begins that has come shortly before in this passage. It never moves back."""
     start = max(at_least, passage + 1, len(text) - MAX_REPEAT_BYTES)
-    while start < len(text) and period_of(text, passage, start) is None:
-        start += 1
-    return min(start, len(text))
+    if start >= len(text) or period_of(text, passage, start):
+        return min(start, len(text))
+    end = len(text)  # the repeats have broken off, and any new ones are short, so look from the end
+    while end - 1 > start and period_of(text, passage, end - 1):
+        end -= 1
+    return end
 
 
 def period_of(text: bytearray, passage: int, start: int) -> int | None:
