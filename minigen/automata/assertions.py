@@ -10,10 +10,10 @@ import itertools
 from typing import NamedTuple
 
 from minigen.automata.boolean import all_of, length, negate
+from minigen.automata.parts import in_any_part
 from minigen.core import charset
-from minigen.core.memo import tabled
 from minigen.core.regex import WORD
-from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Cat, Or, Term, any_of, cat, chars, literals, sequence
+from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Or, Term, any_of, cat, chars, literals, sequence
 
 NEWLINE = charset.of("\n")
 OTHER = charset.complement(charset.union(WORD, NEWLINE))
@@ -51,11 +51,9 @@ BOUNDARY = Rest(STARTS_WORD, STARTS_WORD, STARTS_NO_WORD, STARTS_WORD)
 NO_BOUNDARY = Rest(all_of(length(1), STARTS_NO_WORD), STARTS_NO_WORD, STARTS_WORD, STARTS_NO_WORD)
 
 
-@tabled
+@in_any_part
 def has_assertion(piece: Term) -> bool:
     """A Repeat never has one, as the parser writes such repeats out."""
-    if isinstance(piece, Or | Cat):
-        return any(map(has_assertion, piece.parts if isinstance(piece, Or) else sequence(piece)))
     return isinstance(piece, Assertion)
 
 

@@ -1,38 +1,28 @@
 r"""A parser for GBNF, llama.cpp's notation for grammars. Each rule becomes a term over characters and rule names.
 
-root ::= item ("," item)*      # a rule goes on until the next one starts
-item ::= [a-z]{1,8} | "[" root "]" | "\x00" .
+    root ::= item ("," item)*      # a rule goes on until the next one starts
+    item ::= [a-z]{1,8} | "[" root "]" | "\x00" .
+
+A rule's body is a regular expression with other atoms, and with spaces between them, so this extends the core's parser.
 """
 
-import math
+import bisect
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from minigen.core import charset
 from minigen.core.memo import meter
-from minigen.core.regex import MAX_COUNT, MAX_GROUP_DEPTH
-from minigen.core.terms import ANY_CHAR, Term, any_of, cat, chars, literals, repeat
+from minigen.core.regex import MAX_GROUP_DEPTH, SIGNS, Parser
+from minigen.core.terms import ANY_CHAR, Term, cat, chars, literals, repeat
 from minigen.errors import ConstraintError
 
 MAX_GRAMMAR_LENGTH = 1 << 20
 
-SPACE = re.compile(r"(?:\s+|#[^\r\n]*)*")
-PIECE = re.compile(
-    r"""(?P<definition>[\w-]+)[ \t]*::=
-      | (?P<name>[\w-]+)
-      | "(?P<literal>(?:[^"\\]|\\.)*+)"
-      | \[(?P<class>(?:[^]\\]|\\.)*+)\]
-      | \{(?P<counts>\s*\d+\s*(?:,\s*\d*\s*)?)\}
-      | (?P<sign>[|().*+?])
-      | (?P<end>\Z)""",
-    re.VERBOSE | re.ASCII | re.DOTALL,
-)
-CHARACTER = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\.|."
+SPACE = r"(?:\s+|#[^\r\n]*)*"
+RULE_START = r"([\w-]+)[ \t]*::="
 ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {sign: sign for sign in '\\"[]-^'}
-COUNTS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
-PROBLEMS = {'"': "unclosed '\"'", "[": "unclosed '['", "{": "expected a repeat such as {2}, {2,} or {2,5}"}
-PROBLEMS |= dict.fromkeys("<!", "tokens such as <think> or <[1000]> are not supported")
+NO_ATOM = dict.fromkeys("*+?{", "nothing to repeat")
+NO_ATOM |= dict.fromkeys("<!", "tokens such as <think> or <[1000]> are not supported")
 
 
 class Name(Term):
@@ -45,14 +35,8 @@ class Name(Term):
 class Definition(NamedTuple):
     body: Term
     line: int
-    size: int  # in pieces of syntax
+    size: int  # in atoms
     uses: dict[str, int]  # each rule that it names, with the line
-
-
-class Piece(NamedTuple):
-    kind: str
-    text: str
-    line: int
 
 
 def rule_error(problem: str, rule: str, line: int) -> ConstraintError:
@@ -62,128 +46,104 @@ def rule_error(problem: str, rule: str, line: int) -> ConstraintError:
 def parse_gbnf(source: str) -> dict[str, Definition]:
     if len(source) > MAX_GRAMMAR_LENGTH:
         raise ConstraintError(f"the grammar has {len(source)} characters; the limit is {MAX_GRAMMAR_LENGTH}")
-    return _Parser(source.removeprefix("\ufeff")).definitions()
+    return GrammarParser(source.removeprefix("\ufeff")).definitions()
 
 
-class _Parser:
+class GrammarParser(Parser):
     def __init__(self, source: str) -> None:
-        self.rule = ""
+        super().__init__(source)
+        self.line_ends = [found.end() for found in re.finditer("\r\n?|\n", source)]
+        self.rule, self.size = "", 0  # of the rule being read, as are the rules that it uses
         self.uses: dict[str, int] = {}
-        self.taken = 0
-        self.pieces = self.cut(source)
-        self.next = next(self.pieces)
 
-    def cut(self, source: str) -> Iterator[Piece]:
-        at, previous, line = 0, 0, 1
-        while True:
-            meter.work(300)
-            space = SPACE.match(source, at)
-            at = space.end() if space else at
-            line += len(re.findall("\r\n?|\n", source[previous:at]))
-            found = PIECE.match(source, at)
-            if not found or not found.lastgroup:
-                raise rule_error(PROBLEMS.get(source[at], f"unexpected {source[at]!r}"), self.rule, line)
-            yield Piece(found.lastgroup, found[found.lastgroup], line)
-            previous, at = at, found.end()
+    def line_of(self, at: int) -> int:
+        return bisect.bisect_right(self.line_ends, at) + 1
 
-    def take(self) -> Piece:
-        piece, self.next = self.next, next(self.pieces)
-        self.taken += 1
-        return piece
-
-    def next_is(self, signs: str) -> bool:
-        return self.next.kind == "sign" and self.next.text in signs
-
-    def error(self, problem: str, piece: Piece) -> ConstraintError:
-        return rule_error(problem, self.rule, piece.line)
+    def error(self, problem: str, at: int) -> ConstraintError:
+        return rule_error(problem, self.rule, self.line_of(at))
 
     def definitions(self) -> dict[str, Definition]:
-        found: dict[str, Definition] = {}
-        while self.next.kind != "end":
-            if self.next.kind != "definition":
-                raise self.error(f"expected 'name ::=', not {self.next.text!r:.40}", self.next)
-            self.rule, self.uses, self.taken = self.next.text, {}, 0
-            start = self.take()
-            if self.rule in found:
-                raise self.error(f"line {found[self.rule].line} already defines this rule", start)
-            body = self.alternation(depth=0)
-            found[self.rule] = Definition(body, start.line, self.taken, self.uses)
-        return found
+        rules: dict[str, Definition] = {}
+        self.take(SPACE)
+        while (start := self.at) < len(self.source):
+            if not (found := self.take(RULE_START)):
+                [stray, *_] = self.source[start : start + 40].splitlines()
+                raise self.error(f"expected 'name ::=', not {stray!r}", start)
+            self.rule, self.size, self.uses = found[1], 0, {}
+            if self.rule in rules:
+                raise self.error(f"line {rules[self.rule].line} already defines this rule", start)
+            body = self.alternation()
+            rules[self.rule] = Definition(body, self.line_of(start), self.size, self.uses)
+        return rules
 
-    def alternation(self, depth: int) -> Term:
-        options = [self.sequence(depth)]
-        while self.next_is("|"):
-            self.take()
-            options.append(self.sequence(depth))
-        return any_of(*options)
-
-    def sequence(self, depth: int) -> Term:
+    def sequence(self) -> Term:
+        meter.work(600)
         parts = []
-        while self.next.kind not in ("definition", "end") and not self.next_is("|)"):
-            parts.append(self.repeated(depth))
+        self.take(SPACE)
+        while not self.take(rf"(?=[|)]|{RULE_START}|\Z)"):
+            parts.append(self.repeated())
         return cat(*parts)
 
-    def repeated(self, depth: int) -> Term:
-        term = self.atom(depth)
-        while self.next.kind == "counts" or self.next_is("*+?"):
-            depth = self.deeper(depth)
-            term = repeat(term, *self.counts(self.take()))
+    def repeated(self) -> Term:
+        term, depth = self.atom(), self.depth
+        while self.take(SPACE) and (counts := self.counts()):  # a repeat may itself be repeated
+            term, depth = repeat(term, *counts), depth + 1
+            if depth > MAX_GROUP_DEPTH:
+                raise self.error(f"groups and repeats nest more than {MAX_GROUP_DEPTH} deep", self.at)
         return term
 
-    def deeper(self, depth: int) -> int:
-        if depth == MAX_GROUP_DEPTH:
-            raise self.error(f"groups and repeats nest more than {MAX_GROUP_DEPTH} deep", self.next)
-        return depth + 1
+    def counts(self) -> tuple[int, float] | None:
+        start = self.at
+        if found := self.take(r"[*+?]"):
+            return SIGNS[found[0]]
+        if not self.next_is("{"):
+            return None
+        if not (found := self.take(r"\{\s*(\d+)\s*(?:(,)\s*(\d*)\s*)?\}")):
+            raise self.error("expected a repeat such as {2}, {2,} or {2,5}", start)
+        return self.counts_in_braces(found)
 
-    def counts(self, piece: Piece) -> tuple[int, float]:
-        if piece.kind == "sign":
-            return COUNTS[piece.text]
-        low, comma, high = (part.strip() for part in piece.text.partition(","))
-        if max(float(low), float(high or 0)) >= MAX_COUNT:
-            raise self.error(f"a repeat's count must be below {MAX_COUNT}", piece)
-        if not high:
-            return int(low), math.inf if comma else int(low)
-        if int(low) > int(high):
-            raise self.error("a repeat's lower count exceeds its upper count", piece)
-        return int(low), int(high)
+    def atom(self) -> Term:
+        meter.work(900)
+        self.size += 1
+        start, first = self.at, self.source[self.at]
+        if found := self.take(r"[\w-]+"):
+            self.uses.setdefault(found[0], self.line_of(start))
+            return Name(found[0])
+        if self.take('"'):
+            return self.literal(start)
+        if found := self.take(r"\[(\^?)\]"):  # in a regular expression, that "]" would be a member
+            return chars(charset.ANY if found[1] else ())
+        if first == "[":
+            return chars(self.bracket_class())
+        if self.take(r"\."):
+            return ANY_CHAR
+        if self.take(r"\("):
+            return self.group(start)
+        raise self.error(NO_ATOM.get(first, f"unexpected {first!r}"), start)
 
-    def atom(self, depth: int) -> Term:
-        piece = self.take()
-        match piece.kind, piece.text:
-            case "name", name:
-                self.uses.setdefault(name, piece.line)
-                return Name(name)
-            case "literal", text:
-                return literals("".join(self.character(one, piece) for one in re.findall(CHARACTER, text, re.DOTALL)))
-            case "class", _:
-                return self.bracket_class(piece)
-            case "sign", ".":
-                return ANY_CHAR
-            case "sign", "(":
-                body = self.alternation(self.deeper(depth))
-                if not self.next_is(")"):
-                    raise self.error("unclosed '('", piece)
-                self.take()
-                return body
-        raise self.error("nothing to repeat", piece)
+    def literal(self, start: int) -> Term:
+        pieces = []
+        while not self.take('"'):
+            if self.at == len(self.source):
+                raise self.error("unclosed '\"'", start)
+            plain = self.take(r'[^"\\]+')
+            pieces.append(plain[0] if plain else chr(self.member()))
+        text = "".join(pieces)
+        if surrogate := re.search("[\ud800-\udfff]", text):  # in a class, these are simply left out
+            raise self.error(f"{surrogate[0]!a} is not a Unicode character", start)
+        return literals(text)
 
-    def bracket_class(self, piece: Piece) -> Term:
-        spans = []
-        for first, last in re.findall(f"({CHARACTER})(?:-({CHARACTER}))?", piece.text.removeprefix("^"), re.DOTALL):
-            low, high = ord(self.character(first, piece)), ord(self.character(last or first, piece))
-            if low > high:
-                raise self.error(f"bad character range {first + '-' + last!r}", piece)
-            spans.append(charset.span(low, high))
-        outside = charset.complement(charset.union(*spans))
-        return chars(outside if piece.text.startswith("^") else charset.complement(outside))
-
-    def character(self, written: str, piece: Piece) -> str:
-        if len(written) == 2:
-            if written[1] not in ESCAPES:
-                raise self.error(f"bad escape {written!r}", piece)
-            return ESCAPES[written[1]]
-        code = ord(written) if len(written) == 1 else int(written[2:], 16)
-        is_in_a_range = piece.kind == "class" and code <= 0x10FFFF  # where surrogates are simply left out
-        if not charset.contains(charset.ANY, code) and not is_in_a_range:
-            raise self.error(f"{written!r} is not a Unicode character", piece)
-        return chr(code)
+    def member(self) -> int:
+        meter.work(450)
+        start = self.at
+        if found := self.take(r"\\(x[\dA-Fa-f]{2}|u[\dA-Fa-f]{4}|U[\dA-Fa-f]{8})"):
+            if int(found[1][1:], 16) > 0x10FFFF:
+                raise self.error(f"{found[0]!r} is not a Unicode character", start)
+            return int(found[1][1:], 16)
+        self.at += 1
+        if self.source[start] != "\\":
+            return ord(self.source[start])
+        if not self.next_is("".join(ESCAPES)):
+            raise self.error(f"bad escape {self.source[start : start + 2]!r}", start)
+        self.at += 1
+        return ord(ESCAPES[self.source[start + 1]])

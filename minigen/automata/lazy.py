@@ -62,3 +62,8 @@ def without_prefix(term: Term, text: bytes) -> Term:
     if not text:
         return EMPTY
     return term if derive(term, text[0]) is EMPTY else WithoutPrefix(term, text)
+
+
+def with_space_dropped(term: Term) -> Term:
+    """For a decoder that drops one leading space: one more may come, and must where the text starts with one."""
+    return any_of(cat(exactly(b" "), term), without_prefix(term, b" "))

@@ -20,7 +20,7 @@ from minigen.automata.ropes import NO_TEXT, Rope
 from minigen.automata.spelling import QUOTE, Spelled, Style, spelled
 from minigen.automata.walks import Walker
 from minigen.core.memo import allowance, memo, meter
-from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Cat, Or, Repeat, Term, cat, derive
+from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Cat, Or, Repeat, Term, cat, derive, head_and_tail
 from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
 
@@ -186,7 +186,7 @@ class FreeString(NamedTuple):
 
 
 def _free_string(term: Term) -> FreeString | None:
-    head, tail = (term.head, term.tail) if isinstance(term, Cat) else (term, EPSILON)
+    head, tail = head_and_tail(term)
     if isinstance(head, Spelled) and head.closer is QUOTE and (limit := as_length(head.text)):
         return FreeString(limit, head.style, tail)
     return None

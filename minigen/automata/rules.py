@@ -13,10 +13,11 @@ import math
 
 from minigen.automata.gbnf import Definition, Name, parse_gbnf, rule_error
 from minigen.automata.lazy import Lazy
+from minigen.automata.parts import in_any_part, parts_of, with_parts
 from minigen.automata.spelling import Style, spelled
 from minigen.core import utf8
 from minigen.core.memo import meter, tabled
-from minigen.core.terms import Cat, Chars, Or, Repeat, Term, Words, any_of, cat, repeat, sequence
+from minigen.core.terms import Cat, Chars, Or, Repeat, Term, Words, sequence
 from minigen.errors import ConstraintError
 
 MAX_LEADING_DEPTH = 100  # rules and groups that open before one character, which a derivative recurses through
@@ -123,7 +124,7 @@ class Rules:
         if isinstance(term, Name):
             return {term.name: depth}
         found: dict[str, int] = {}
-        for part in _parts(term):
+        for part in parts_of(term):
             for name, nested in self._leading(part, depth + 1).items():
                 found[name] = max(nested, found.get(name, 0))
             if isinstance(term, Cat) and self._size(part) > 0:
@@ -148,7 +149,7 @@ class Rules:
     def _with_inlined(self, term: Term) -> Term:
         if isinstance(term, Name):
             return self._inlined.get(term.name, term)
-        return _rebuilt(term, [self._with_inlined(part) for part in _parts(term)]) if _has_names(term) else term
+        return with_parts(term, [self._with_inlined(part) for part in parts_of(term)]) if _has_names(term) else term
 
     def _spell(self, term: Term) -> Term:
         if not _has_names(term):
@@ -156,39 +157,21 @@ class Rules:
         if isinstance(term, Name):
             return Rule(self, term.name)
         parts: list[Term] = []
-        for has_names, run in itertools.groupby(_parts(term), _has_names):
+        for has_names, run in itertools.groupby(parts_of(term), _has_names):
             alike = list(run)
-            parts += alike if has_names else [_rebuilt(term, alike)]
-        return _rebuilt(term, [self._spell(part) for part in parts])
+            parts += alike if has_names else [with_parts(term, alike)]
+        return with_parts(term, [self._spell(part) for part in parts])
 
 
 def _capped(size: float) -> float:
     return min(size, MAX_SIZE) if size < math.inf else size
 
 
-def _parts(term: Term) -> list[Term]:
-    match term:
-        case Cat():
-            return sequence(term)
-        case Or():
-            return list(term.parts)
-        case Repeat():
-            return [term.body]
-    return []
-
-
-def _rebuilt(term: Term, parts: list[Term]) -> Term:
-    """A term of the same kind, with other parts."""
-    if isinstance(term, Repeat):
-        return repeat(parts[0], term.low, term.high)
-    return cat(*parts) if isinstance(term, Cat) else any_of(*parts)
-
-
-@tabled
+@in_any_part
 def _has_names(term: Term) -> bool:
-    return isinstance(term, Name) or any(map(_has_names, _parts(term)))
+    return isinstance(term, Name)
 
 
 @tabled
 def _depth(term: Term) -> int:
-    return 1 + max(map(_depth, _parts(term)), default=0)
+    return 1 + max(map(_depth, parts_of(term)), default=0)

@@ -11,10 +11,11 @@ from minigen.automata.edges import first_bytes
 from minigen.automata.endings import Endings, Searched
 from minigen.automata.lazy import Lazy, expansion
 from minigen.automata.lexemes import NO_WALK, Block, Lexemes, Walk
+from minigen.automata.parts import in_any_part
 from minigen.automata.spelling import Spelled
 from minigen.automata.trie import Trie
 from minigen.core.memo import allowance, memo, meter, tabled
-from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, any_of, sequence
+from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, any_of
 
 
 class Guarded(Searched):
@@ -121,14 +122,7 @@ def _all_splits(term: Term) -> list[tuple[Term, Term]]:
     return [(head, any_of(*after)) for head, after in tails.items()]
 
 
-@tabled
+@in_any_part
 def _may_recurse(term: Term) -> bool:
     """Whether a term may hold a stack of its own, and so is no lexeme."""
-    match term:
-        case Cat():
-            return any(map(_may_recurse, sequence(term)))
-        case Or():
-            return any(map(_may_recurse, term.parts))
-        case Repeat():
-            return _may_recurse(term.body)
     return isinstance(term, Lazy | Guarded) and not isinstance(term, Spelled)

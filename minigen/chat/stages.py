@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from minigen.automata.boolean import all_of, negate
 from minigen.automata.endings import is_live
-from minigen.automata.lazy import Lazy, without_prefix
+from minigen.automata.lazy import Lazy, with_space_dropped, without_prefix
 from minigen.automata.spelling import Style, spelled
 from minigen.chat.dialect import CALL_ID, PYTHON_TAG, Dialect
 from minigen.chat.tokenizer import TAG
@@ -84,9 +84,7 @@ class Stages:
             thinking = cat(self._free_text_until(self.dialect.thought[1], self.dialect.thought), rest)
             opened = cat(_gap(self.lead), exactly(self.opener), thinking)
             whole = thinking if self.thought == "open" else any_of(whole, opened)
-        if self.strips_space:  # the decoder drops one leading space, so one may come, and must before another
-            return any_of(cat(exactly(b" "), whole), without_prefix(whole, b" "))
-        return whole
+        return with_space_dropped(whole) if self.strips_space else whole
 
     def call_head(self) -> re.Pattern[bytes]:
         """Matches from the start of a call, or the end of the arguments before it, up to its own arguments."""

@@ -7,9 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from minigen.chat.template import ChatTemplate
+from minigen.core.encoder import open_encoder
 from minigen.core.load import read_json
 from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ModelError, RequestError
@@ -28,7 +27,7 @@ class Tokenizer:
         config = optional("tokenizer_config.json")
         named = _named_tokens(optional("special_tokens_map.json")) | _named_tokens(config)
         self.template = ChatTemplate(folder, config, named)
-        self._encoder, self._context = _open(folder / "tokenizer.json"), context
+        self._encoder, self._context = open_encoder(folder), context
 
         # Any one of the three files may leave out an id on which the model ends its turn.
         eos_ids = [self._encoder.token_to_id(named.get("eos_token", ""))]
@@ -116,17 +115,3 @@ class Tokenizer:
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     found = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     return {key: text for key, text in found.items() if key.endswith("_token") and isinstance(text, str)}
-
-
-def _open(path: Path) -> Any:
-    """An object that can encode, from either interface of `tokenizers`, with stored truncation and padding off."""
-    try:
-        tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
-        if hasattr(tokenizer, "compile"):  # 1.x
-            tokenizer.truncation = tokenizer.padding = None
-            return tokenizer.compile()
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-    except Exception as error:  # the library raises a plain Exception
-        raise ModelError(f"{path} is missing or cannot be read: {error}") from error
-    return tokenizer

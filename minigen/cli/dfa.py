@@ -12,7 +12,7 @@ from minigen.automata.spelling import Spelled, Style, spelled
 from minigen.cli import options
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.terms import EPSILON, Cat, Or, Term, cat
+from minigen.core.terms import EPSILON, Cat, Or, Term, cat, head_and_tail
 from minigen.errors import MinigenError
 
 MAX_LABEL = 40  # characters
@@ -40,13 +40,9 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _split(state: Term) -> tuple[Term, Term]:
-    return (state.head, state.tail) if isinstance(state, Cat) else (state, EPSILON)
-
-
 def _edges(state: Term) -> Iterator[tuple[str, Term]]:
     """Inside a pattern or a string an edge is a whole character, however it is spelled. Elsewhere it is a byte."""
-    head, tail = _split(state)
+    head, tail = head_and_tail(state)
     if isinstance(head, Spelled) and (head.style is not Style.UTF8 or tail is EPSILON):
         for symbols, rest in edges(head.text):
             yield _symbols(symbols), cat(spelled(rest, head.style), tail)
@@ -68,9 +64,9 @@ def _symbols(symbols: Charset) -> str:
 
 def _remaining(state: Term) -> str:
     """What is still to be matched. A part that is built only when it is reached is opened, if it comes next."""
-    head, tail = _split(state)
+    head, tail = head_and_tail(state)
     while isinstance(head, Lazy) and not isinstance(head, Spelled):
-        head, tail = _split(cat(expansion(head), tail))
+        head, tail = head_and_tail(cat(expansion(head), tail))
     return re.sub(r"^ | $", "␣", "".join(itertools.islice(_letters(cat(head, tail)), MAX_LABEL + 1)))
 
 

@@ -5,12 +5,12 @@ from typing import Generic, TypeVar, cast
 
 from minigen.automata.endings import ANY_BYTES, MAX_ENDING_BYTES, TOO_LONG
 from minigen.automata.guide import Guide
-from minigen.automata.lazy import without_prefix
+from minigen.automata.lazy import with_space_dropped
 from minigen.automata.limits import within_build_limit
 from minigen.automata.masks import follow_quickly
 from minigen.automata.ropes import Rope
 from minigen.constraint.processor import LogitsProcessor
-from minigen.core.terms import Term, any_of, cat, exactly
+from minigen.core.terms import Term
 from minigen.core.vocabulary import Vocabulary
 from minigen.errors import ConstraintError
 
@@ -29,17 +29,11 @@ class Constraint(Generic[T_co]):
     def compile(self, vocabulary: Vocabulary) -> Guide:
         if not isinstance(vocabulary, Vocabulary):
             raise ConstraintError(f"expected a Vocabulary such as engine.vocabulary, not {type(vocabulary).__name__}")
-        return Guide(self._start(vocabulary.strips_space), vocabulary)
+        return Guide(with_space_dropped(self._term) if vocabulary.strips_space else self._term, vocabulary)
 
     def logits_processor(self, vocabulary: Vocabulary) -> LogitsProcessor:
         """For mlx-lm's `logits_processors`. Each call gives a new processor, for one answer at a time."""
         return LogitsProcessor(self.compile(vocabulary))
-
-    def _start(self, strips_space: bool) -> Term:
-        """If the decoder drops a leading space, one more may come, and must where the text starts with one."""
-        if not strips_space:
-            return self._term
-        return any_of(cat(exactly(b" "), self._term), without_prefix(self._term, b" "))
 
     def _parse(self, text: str) -> T_co:
         """The `value` of a result."""

@@ -3,11 +3,9 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from minigen.core.batch import Batch
+from minigen.core.encoder import encode
 from minigen.core.errors import MinigenError
 from minigen.core.guide import PlainGuide, regex_term
 from minigen.core.job import Job, TokenLimit
@@ -36,12 +34,6 @@ def complete(folder: Path, prompt: str, pattern: str) -> str:
     if not job.last.state.nullable:
         raise MinigenError(f"no match was complete after {MAX_TOKENS} tokens: {bytes(job.text)!r}")
     return job.text.decode()
-
-
-def encode(folder: Path, text: str) -> list[int]:
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # version 1 has this extra step
-    return list(encoder.encode(text).ids)
 
 
 if __name__ == "__main__":

@@ -72,25 +72,22 @@ class Batch(Generic[J]):
         return logits
 
     def pick(self, rows: dict[J, Row], logits: mx.array) -> Picks[J]:
-        """Start choosing a token wherever a row has logits. After its first, those follow the tokens it guessed."""
+        """Start choosing a token for each row of the logits."""
         picked: dict[J, Row] = {}
-        draws: list[Draw] = []
-        indices: list[int] = []  # of the logits that those draws use; a job that fails here leaves its own unused
+        draws: dict[int, Draw] = {}  # by the index of their logits
         first = 0
         for job, row in rows.items():
             if row.sampled:
                 with job.contained():
-                    guessed = job.trail[job.last.position + 1 : job.last.position + row.sampled]
-                    draws += [job.draw(point) for point in [job.last, *guessed]]
-                    indices += range(first, first + row.sampled)
+                    draws.update(enumerate(job.draws(row.sampled), start=first))
                     picked[job] = row
             first += row.sampled
         if not draws:
             return Picks({}, mx.array([], mx.int32))
-        if len(indices) < logits.shape[0]:
-            logits = logits[mx.array(indices)]
+        if len(draws) < logits.shape[0]:  # a job failed just now, and its logits go unused
+            logits = logits[mx.array(list(draws))]
         size = len(next(iter(picked)).vocabulary)  # a model may have more logits than there are tokens
-        tokens = self.choose(logits.astype(mx.float32), size, draws)
+        tokens = self.choose(logits.astype(mx.float32), size, list(draws.values()))
         mx.async_eval(tokens)
         return Picks(picked, tokens)
 

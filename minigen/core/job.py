@@ -102,6 +102,11 @@ class Job:
         """The model reads the prompt and then the answer, whose first token is that of the trail's second point."""
         return self.prompt[index] if index < len(self.prompt) else self.trail[index - len(self.prompt) + 1].token
 
+    def draws(self, count: int) -> list[Draw]:
+        """For the next token, and for the one after each token that was guessed."""
+        guessed = self.trail[self.last.position + 1 : self.last.position + count]
+        return [self.draw(point) for point in [self.last, *guessed]]
+
     def draw(self, point: Point) -> Draw:
         draw = Draw(self.sampling, point.position)
         for policy in self.policies:

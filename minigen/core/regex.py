@@ -22,6 +22,7 @@ MAX_COUNT = 2**32
 DIGIT = charset.span(ord("0"), ord("9"))
 WORD = charset.union(DIGIT, charset.span(ord("A"), ord("Z")), charset.span(ord("a"), ord("z")), charset.of("_"))
 SHORTHANDS = {"d": DIGIT, "w": WORD, "s": charset.of(" \t\n\r\f\v")}
+SIGNS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
 CONTROL_ESCAPES = dict(zip("afnrtv", "\a\f\n\r\t\v"))
 
 
@@ -71,20 +72,21 @@ class Parser:
         return repeat(term, *counts) if counts else term
 
     def counts(self) -> tuple[int, float] | None:
-        start = self.at
         if not self.next_is("*+?{"):
             return None
         if found := self.take(r"([*+?])\??"):  # a further "?" makes a repeat lazy, which matches the same texts
-            return {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}[found[1]]
-        if not (found := self.take(r"\{(?=[\d,])(\d*)(,?)(\d*)\}\??")):
-            return None  # any other "{" stands for itself
+            return SIGNS[found[1]]
+        found = self.take(r"\{(?=[\d,])(\d*)(,?)(\d*)\}\??")
+        return self.counts_in_braces(found) if found else None  # any other "{" stands for itself
+
+    def counts_in_braces(self, found: re.Match[str]) -> tuple[int, float]:
         low, comma, high = found.groups()
         if max(float(low or 0), float(high or 0)) >= MAX_COUNT:
-            raise self.error("a repeat's count is too large", start)
+            raise self.error(f"a repeat's count is too large; it must be below {MAX_COUNT}", found.start())
         if not comma:
             return int(low), int(low)
         if high and int(low or 0) > int(high):
-            raise self.error("a repeat's lower count exceeds its upper count", start)
+            raise self.error("a repeat's lower count exceeds its upper count", found.start())
         return int(low or 0), int(high) if high else math.inf
 
     def atom(self) -> Term:

@@ -44,10 +44,10 @@ def apply_masks(scores: mx.array, draws: Sequence[Draw]) -> mx.array:
     size = scores.shape[1]
     everything = b"\1" * size
     masks = [draw.mask or everything for draw in draws]
-    distinct = {id(mask): mask for mask in masks}  # rows often share a mask, which is then sent to the device once
-    table = mx.array(memoryview(b"".join(distinct.values())).cast("?")).reshape(-1, size)  # type: ignore[arg-type]
-    rows = mx.array([list(distinct).index(id(mask)) for mask in masks])
-    return mx.where(table[rows], scores, -mx.inf)
+    distinct = list(dict.fromkeys(masks))  # rows often share a mask, which is then sent to the device once
+    table = mx.array(memoryview(b"".join(distinct)).cast("?")).reshape(-1, size)  # type: ignore[arg-type]
+    allowed = table[mx.array([distinct.index(mask) for mask in masks])]  # [draws, vocabulary]
+    return mx.where(allowed, scores, -mx.inf)
 
 
 def sample(scores: mx.array, draws: Sequence[Draw]) -> mx.array:

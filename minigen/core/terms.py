@@ -194,6 +194,10 @@ def options_of(term: Term) -> tuple[Term, ...]:
     return term.parts if isinstance(term, Or) else (term,)
 
 
+def head_and_tail(term: Term) -> tuple[Term, Term]:
+    return (term.head, term.tail) if isinstance(term, Cat) else (term, EPSILON)
+
+
 def sequence(term: Term) -> list[Term]:
     """The parts of a concatenation, in order."""
     parts = []
@@ -223,7 +227,7 @@ def _all_fronts(term: Term) -> list[tuple[Term, Term]]:
         if term in seen or term is EPSILON:
             continue
         seen.add(term)
-        head, tail = (term.head, term.tail) if isinstance(term, Cat) else (term, EPSILON)
+        head, tail = head_and_tail(term)
         if isinstance(head, Or) and (tail is EPSILON or head.is_nested):  # so choices do not nest ever deeper
             waiting += [cat(option, tail) for option in reversed(head.parts)]
         else:
