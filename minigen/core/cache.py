@@ -19,7 +19,7 @@ class KVCache:
 
     def __init__(self, expected: int, limit: int) -> None:
         self.expected, self.limit = expected, limit  # tokens: room is made for the first at once, never past the second
-        self.tokens: list[int] = []  # whose keys and values it holds
+        self.tokens: list[int] = []  # whose keys and values it holds; the batch adds to these after each pass
         self.layers: dict[int, mx.array] = {}  # keys above values: [2, kv_heads, room, head_dim]
 
     def first(self, length: int) -> dict[int, mx.array]:
@@ -42,6 +42,7 @@ class KVCache:
         """softmax(q kᵀ * scale) v, where a query sees no key after its own. q is [length, heads, head_dim]."""
         k, v = self.write(layer, start, new)  # each [1, kv_heads, end, head_dim]
         end = k.shape[2]
+        # "causal" is MLX's name for what `visible` gives without a window, and needs no array.
         mask = visible(mx.arange(start, end), end, layer.window) if layer.window else "causal"
         by_head = q.swapaxes(0, 1)[None]  # [1, heads, length, head_dim]
         mixed = mx.fast.scaled_dot_product_attention(by_head, k, v, scale=layer.scale, mask=mask)
@@ -66,8 +67,8 @@ def attend_each(rows: Sequence[Row]) -> Attend:
 
     def attend(layer: Layer, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         new = mx.stack([k, v]).swapaxes(1, 2)  # [2, kv_heads, T, head_dim]
-        shares = zip(rows, mx.split(q, cuts), mx.split(new, cuts, axis=2))
-        return mx.concatenate([row.cache.attend(layer, row.start, own_q, own_new) for row, own_q, own_new in shares])
+        by_row = zip(rows, mx.split(q, cuts), mx.split(new, cuts, axis=2))
+        return mx.concatenate([row.cache.attend(layer, row.start, own_q, own_new) for row, own_q, own_new in by_row])
 
     return attend
 

@@ -1,4 +1,4 @@
-"""One request in flight. Everything about it that changes is in this struct, so a batch is only a list of jobs.
+"""One request in flight. Everything about it that changes is in this one object, so a batch is only a list of jobs.
 
 An answer is a trail of points. Each is an immutable value that holds the constraint's state after one token, so going
 back to an earlier point undoes everything since. Whatever else shapes an answer is a policy.
@@ -139,7 +139,7 @@ class Job:
         if state is not None:
             for policy in self.policies:
                 point.notes[type(policy)] = policy.note(self, before, point)
-        self.trail[before.position] = before
+        self.trail[before.position] = before  # a policy may have changed it since it was put there
         self.put(point)
         return point
 

@@ -40,7 +40,7 @@ class Llama:
     heads: int
     kv_heads: int  # fewer than `heads` if several heads of queries share their keys and values
     norm_eps: float
-    periods: mx.array  # for each pair of a head's dimensions, how many positions turn it by one radian
+    periods: mx.array  # for each pair of a head's dimensions, the positions that turn it one radian; see load.py
     interleaved: bool = False  # whether a pair is two neighbours, rather than one dimension from each half
 
     def __call__(self, tokens: mx.array, positions: mx.array, attend: Attend, wanted: mx.array) -> mx.array:

@@ -1,4 +1,4 @@
-"""From logits to tokens: one graph for all rows, in float32 on the device.
+"""From logits to tokens: one set of operations for all rows, in float32 on the device.
 
 Adding Gumbel noise to each score and taking the best is the same as drawing from the softmax. The noise is a function
 of (seed, position, token), so an answer does not depend on its neighbours, or on how often a position is drawn.
@@ -69,22 +69,24 @@ def sample(scores: mx.array, draws: Sequence[Draw]) -> mx.array:
 def cutoff(ranked: mx.array, settings: Sequence[Sampling], unranked: mx.array | float = 0) -> mx.array:
     """The lowest score that each row's filters keep. It is a score and not a rank, so that equal tokens fare alike.
 
-    `ranked` holds each row's scores from the best, 0, down. `unranked` is the weight of any tokens left out of it.
+    `ranked` holds each row's scores from the best, 0, down. A layer above may rank only the best tokens, and then
+    gives the summed odds of the others as `unranked`.
     """
     top_k = column([sampling.top_k for sampling in settings])
     top_p = column([sampling.top_p for sampling in settings])
     min_p = column([sampling.min_p for sampling in settings])
-    weights = mx.exp(ranked) * (mx.arange(ranked.shape[1]) < top_k)  # probabilities, over that of the best
-    total = weights.sum(axis=1, keepdims=True) + unranked
-    better = mx.cumsum(weights, axis=1, inclusive=False)
-    kept = (weights > 0) & (better <= top_p * total) & (weights >= min_p)
+    odds = mx.exp(ranked) * (mx.arange(ranked.shape[1]) < top_k)  # each token's probability, over that of the best
+    total = odds.sum(axis=1, keepdims=True) + unranked
+    better = mx.cumsum(odds, axis=1, inclusive=False)  # the summed odds of the tokens before each
+    kept = (odds > 0) & (better <= top_p * total) & (odds >= min_p)
     return mx.where(kept, ranked, 0).min(axis=1, keepdims=True)
 
 
 def gumbel_noise(draws: Sequence[Draw], ids: mx.array) -> mx.array:
-    """Noise for these tokens of each row. Each number has a random key of its own, so any can be made alone.
+    """Noise for these tokens of each row. Each number comes from a seed of its own, so any can be made alone.
 
-    A key is two 32-bit words: a hash of the seed and the position, with the token's id mixed into the lower word.
+    MLX calls such a seed a key, and wants two 32-bit words. They are a hash of the request's seed and the position,
+    with the token's id mixed into the lower word. `vmap` is `map` over an array's rows, run all at once.
     """
     names = [f"{draw.sampling.seed} {draw.position}" for draw in draws]
     digests = [hashlib.blake2s(name.encode(), digest_size=8).digest() for name in names]
