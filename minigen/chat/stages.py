@@ -34,8 +34,9 @@ WHITESPACE = b" \t\n"
 MAX_GAP = 4  # bytes of whitespace beside a marker
 ID = repeat(chars(charset.union(charset.span(48, 57), charset.span(65, 90), charset.span(97, 122))), 9, 9)
 
-# With "raw", the caller writes the turn by hand, and markers are text that a constraint may well ask for.
-Thought = Literal["open", "optional", "none", "raw"]
+# A "continued" thought is open and already has words. With "raw", the caller writes the turn by hand, and markers are
+# text that a constraint may well ask for.
+Thought = Literal["open", "continued", "optional", "none", "raw"]
 
 
 class Calls(NamedTuple):
@@ -75,7 +76,7 @@ class Stages:
 
     @property
     def may_think(self) -> bool:
-        return self.thought in ("open", "optional")
+        return self.thought in ("open", "continued", "optional")
 
     def term(self) -> Term:
         whole = self._body
@@ -83,7 +84,7 @@ class Stages:
             rest = cat(_gap(self.gap), self._after_gap or self._body)
             thinking = cat(self._free_text_until(self.dialect.thought[1], self.dialect.thought), rest)
             opened = cat(_gap(self.lead), exactly(self.opener), thinking)
-            whole = thinking if self.thought == "open" else any_of(whole, opened)
+            whole = any_of(whole, opened) if self.thought == "optional" else thinking
         return with_space_dropped(whole) if self.strips_space else whole
 
     def call_head(self) -> re.Pattern[bytes]:

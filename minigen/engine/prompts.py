@@ -101,17 +101,18 @@ class Prompter:
             raise RequestError("continue_final_message needs a last message of text from the assistant")
         template, content = self.tokenizer.template, last["content"]
         opener, closer = self.dialect.thought or ("", "")
-        if opener and content.lstrip().startswith(
-            opener
-        ):  # templates drop a turn's thought, or put their own before it
+        # Templates drop a turn's thought, or put their own before it.
+        if opener and content.lstrip().startswith(opener):
             head = render_whole(template, earlier, tools, variables)
             text = (head.rstrip().removesuffix(opener) if head.rstrip().endswith(opener) else head) + content
         else:
             marked = [*earlier, last | {"content": content + CONTINUE_HERE}]
             whole = render_whole(template, marked, tools, variables | {"add_generation_prompt": False})
             text = whole[: whole.rfind(CONTINUE_HERE)]
-        is_open = content.rfind(opener) > content.rfind(closer)
-        return Encoded(self.tokenizer.encode_chat(text), not content, "open" if is_open else "none")
+        thought: Thought = "none"
+        if content.rfind(opener) > content.rfind(closer):
+            thought = "open" if content.rstrip().endswith(opener) else "continued"
+        return Encoded(self.tokenizer.encode_chat(text), not content, thought)
 
     def _defused(self, message: Json) -> Json:
         """An answer's text may hold the markers that are not special tokens, so the assistant's own keep theirs."""

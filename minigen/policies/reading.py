@@ -78,7 +78,7 @@ class Reading(Policy):
                 return place.then("thought", first + len(stages.opener))
             case "opening" if not stages.opener.startswith(text[first:]):
                 return place.then("choice", start)
-            case "thought" if text[start] in WHITESPACE:
+            case "thought" if text[start] in WHITESPACE and stages.thought != "continued":
                 return place._replace(start=start + 1)
             case "thought" if found := _find(text, stages.ends_of["thought"], start, new):
                 end = _trimmed(text, start, found.start)
@@ -103,7 +103,7 @@ class Reading(Policy):
             return "text"
         if not self.stages.may_think:
             return "choice"
-        return "thought" if self.stages.thought == "open" else "opening"
+        return "opening" if self.stages.thought == "optional" else "thought"
 
     def settled(self, job: Job) -> int:
         place = place_of(job.last)

@@ -246,6 +246,14 @@ def test_a_continued_thought_reaches_the_prompt_once(folders):
         assert text.endswith(f"assistant\n{content}")
 
 
+@pytest.mark.parametrize("start, reasoning", [("<think>", "Let me see."), ("<think>\nLet me", " see.")])
+def test_a_continued_thought_joins_its_start(start, reasoning, folders):
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": start}]
+    written = "<think>\nLet me see.\n</think>\n\nYes."
+    result = answer(folders, "added", written, messages, continue_final_message=True, thinking=True)
+    assert (result.reasoning, result.text) == (reasoning, "Yes.")
+
+
 def test_a_raw_prompts_constraint_may_ask_for_markers(folders):
     engine = scripted(folders["added"], writes("<think>abc</think>no", after="q"))
     result = engine.generate("q", raw=True, constraint=Regex("(<think>[a-z]{3}</think>)?(yes|no)"))
