@@ -42,6 +42,8 @@ def run(arguments: Namespace) -> int:
             status = 1
         elif result.finish_reason == "length":
             options.say(f"minigen: warning: {label}: a piece ran out of tokens, so values may be missing or cut short")
+        elif result.finish_reason == "repetition":
+            options.say(f"minigen: warning: {label}: the model repeated itself in a piece, so values may be missing")
     return status
 
 

@@ -169,7 +169,7 @@ class Job(core.Job):
             text=text,
             value=None if self.request.constraint else text,
             tokens=[token for point in points for token in tokens_of(point)],
-            finish_reason="tool_calls" if calls and reason in ("stop", "repetition") else reason,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
             error=describe(self.error) if self.error else None,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,

@@ -97,12 +97,15 @@ class Stream(Generic[T]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def aclose(self) -> None:
+        self._engine._cancel_soon(self._job)
+        await asyncio.to_thread(self.close)
+
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._engine._cancel_soon(self._job)
-        await asyncio.to_thread(self.close)
+        await self.aclose()
 
     def __del__(self) -> None:
         self._engine._cancel_soon(self._job)

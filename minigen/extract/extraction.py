@@ -68,6 +68,8 @@ def _repair(reader: Reader, root: Node, instructions: str | None) -> str | None:
     """Returns the reason if the value cannot be made to fit."""
     tried: set[Node] = set()
     while misfits := repairs.misfits(root):
+        if not reader.text.strip():  # even a number or a label would be made up
+            return "the text is empty, so it has nothing that fits the schema"
         readings = []
         for node, path in misfits:
             key = "_".join(step for step in path if isinstance(step, str))

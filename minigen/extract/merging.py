@@ -3,7 +3,7 @@
 import itertools
 
 from minigen.extract.nodes import Node
-from minigen.extract.pieces import overlap
+from minigen.extract.pieces import Span, overlap
 
 
 def absorb(node: Node, later: Node, text: str) -> None:
@@ -28,20 +28,30 @@ def absorb(node: Node, later: Node, text: str) -> None:
         node.piece = later.piece
 
 
-def tidy(node: Node, text: str) -> None:
+def tidy(node: Node, text: str, is_row: bool = False) -> None:
     """Put every list in order, and drop what is empty or invented where the schema allows it."""
     is_list = isinstance(node.value, list) and not node.shape.prefix
     if is_list:
-        node.value = _without_repeats([item for item in node.value if not _is_hollow(item)], text)
-        node.value.sort(key=lambda item: item.span or item.piece)
+        node.value = in_order(_without_repeats([item for item in node.value if not _is_hollow(item)], text))
     for step, child in node.children.items():
-        tidy(child, text)
+        tidy(child, text, is_row=is_list)
         is_too_short = child.value == [] and child.shape.keywords.get("minItems")
         is_hollow = isinstance(child.value, dict) and _is_hollow(child)
         if isinstance(step, str) and (is_too_short or is_hollow) and node.shape.may_lack(step):
             child.value = None
-    if is_list and (node.shape.keywords.get("uniqueItems") or all(item.is_quote for item in node.value)):
+    is_of_names = not is_row and all(item.is_quote for item in node.children.values())  # a table's cells may be equal
+    if is_list and (is_of_names or node.shape.keywords.get("uniqueItems")):
         node.value = _first_of_equals(node.value)
+
+
+def in_order(items: list[Node]) -> list[Node]:
+    """The text's order. An item that has no place in the text stays behind the one that the model wrote before it."""
+    places: dict[Node, Span] = {}
+    place = (0, 0)
+    for item in items:
+        spans = [item.span] if item.span else [leaf.span for _, leaf in item.leaves() if leaf.span]
+        place = places[item] = min(spans, default=max(place, (item.piece[0], item.piece[0])))
+    return sorted(items, key=places.__getitem__)
 
 
 def trim(node: Node) -> None:

@@ -12,8 +12,11 @@ def overlap(one: Span, other: Span) -> bool:
     return one[0] < other[1] and other[0] < one[1]
 
 
-def cut(text: str, within: Span, size: int, fits: Callable[[str], bool]) -> Iterator[Span]:
-    """Pieces of at most `size` characters, or fewer where they would not fit. Each repeats the end of the last."""
+def cut(text: str, within: Span, size: int, fits: Callable[[str], bool], overlaps: bool = True) -> Iterator[Span]:
+    """Pieces of at most `size` characters, or fewer where they would not fit. Each repeats the end of the last.
+
+    Without `overlaps`, it does so only where that one was cut in the middle of a sentence.
+    """
     start, last = within
     end = start
     while end < last:
@@ -22,7 +25,10 @@ def cut(text: str, within: Span, size: int, fits: Callable[[str], bool]) -> Iter
             end = _last_break(text, (start + end) // 2, start + (end - start) * 3 // 4)
         yield start, end
         length = end - start
-        start = _last_break(text, start + length // 3 + 1, end - length // 6)
+        if not overlaps and any(found.end() == end for found in BREAKS[0].finditer(text, start, end)):
+            start = end
+        else:
+            start = _last_break(text, start + length // 3 + 1, end - length // 6)
 
 
 def _last_break(text: str, lowest: int, highest: int) -> int:

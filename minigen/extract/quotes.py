@@ -3,17 +3,19 @@
 import re
 import unicodedata
 
-from minigen.extract.nodes import Node
+from minigen.extract.nodes import Node, Number
 from minigen.extract.pieces import Span, overlap
 
 SURE = 0.8  # a value this likely keeps its words, even if another field has them too
+PLAIN_MARKS = str.maketrans("‘’‚ʼ“”„‐‒–—−", "''''" + '"""' + "-----")
+NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
 
 
 class Finder:
     """A value may stand in several places. It takes one that is still free, so two equal lines are two items."""
 
     def __init__(self, text: str, piece: Span) -> None:
-        self.text = text
+        self.text, self.piece = text, piece
         letters = [(letter, index) for index in range(*piece) for letter in _folded(text[index])]
         self.folded = "".join(letter for letter, _ in letters)
         self.origins = [index for _, index in letters]
@@ -42,12 +44,17 @@ class Finder:
         self._place_items(node, node.span[0] if node.span else after)
 
     def _place_items(self, node: Node, after: int) -> None:
-        for child in node.children.values():
-            if isinstance(node.value, list):
-                self.place(child, after)
-                after = child.span[0] if child.span else after
-            else:
-                self._place_items(child, after)
+        children = list(node.children.values())
+        if not isinstance(node.value, list):
+            for field in children:
+                self._place_items(field, after)
+        elif all(item.is_quote for item in children):  # the longest first, so that none takes a place inside another
+            for item in sorted(children, key=lambda item: -len(item.value)):
+                self.place(item, after)
+        else:
+            for item in children:
+                self.place(item, after)
+                after = item.span[0] if item.span else after
 
     def _places(self, leaf: Node) -> list[Span]:
         """Numbers and labels are looked up too, as their places tell one item from another."""
@@ -56,7 +63,14 @@ class Finder:
         spans = [(self.origins[start], self.origins[start + len(wanted) - 1] + 1) for start in starts]
         exact = [span for span in spans if self.text[slice(*span)] == leaf.value]
         whole = [span for span in dict.fromkeys(exact + spans) if not any(map(self._is_inside_word, span))]
+        if isinstance(leaf.value, Number):
+            return self._places_of_number(leaf.value) + whole
         return whole or (exact if leaf.is_quote else [])
+
+    def _places_of_number(self, number: Number) -> list[Span]:
+        """By its size, as a text may write 1200.5 as "1,200.50", and a minus as a word."""
+        size, numbers = float(number.lstrip("-")), NUMBER.finditer(self.text, *self.piece)
+        return [found.span() for found in numbers if float(found[0].replace(",", "")) == size]
 
     def _is_inside_word(self, index: int) -> bool:
         """Scripts that have no letter case may have no spaces either, so any place in them can end a word."""
@@ -71,8 +85,9 @@ class Finder:
 
 
 def _folded(text: str) -> str:
-    """Without spacing, letter case, or the choice between an accented letter and a letter with an accent."""
-    return "".join(unicodedata.normalize("NFD", text.casefold()).split())
+    """Without spacing, letter case or typography, such as curly quotes, ligatures and invisible hyphens."""
+    plain = unicodedata.normalize("NFKD", text).casefold().translate(PLAIN_MARKS)
+    return "".join(letter for letter in plain if not letter.isspace() and unicodedata.category(letter) != "Cf")
 
 
 def _settle_rivals(node: Node) -> None:

@@ -59,7 +59,13 @@ class Reader:
                 f"the schema and instructions leave no room in a context of {self.engine.context} tokens"
             )
         longest = self.engine.context - min(self.max_tokens, room // 2)
-        return list(cut(self.text, within, question.size, lambda piece: self.size_of(question, piece) <= longest))
+
+        def fits(piece: str) -> bool:
+            return self.size_of(question, piece) <= longest
+
+        # Labels have no place in the text, so one that was read twice could not be told from two equal ones.
+        shape = question.node.shape
+        return list(cut(self.text, within, question.size, fits, not (shape.is_list and shape.item.is_only_labels)))
 
     def read(self, readings: list[Reading]) -> Iterator[tuple[Reading, Node]]:
         """The answers, in order. Only a few requests exist at a time, so a long text costs little memory."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from minigen.constraint import JsonSchema
 from minigen.errors import ConstraintError
+from minigen.extract.merging import in_order
 from minigen.extract.nodes import Node
 from minigen.extract.pieces import Span
 from minigen.extract.questions import Question
@@ -59,7 +60,7 @@ def refill(node: Node, new: Node) -> None:
             new.value[step] = child
     node.shape, node.value, node.span = new.shape, new.value, new.span if not new.children else node.span or new.span
     if node.shape.is_list and node.value:
-        node.value.sort(key=lambda item: item.span or item.piece)
+        node.value = in_order(node.value)
 
 
 def _mask(shape: Shape, node: Node | None, passage: str, is_sparing: bool) -> Json | bool:

@@ -126,6 +126,13 @@ class Shape:
     def is_only_quote(self) -> bool:
         return self.is_quote and self.is_a("string")
 
+    @property
+    def is_only_labels(self) -> bool:
+        """Whether this holds just enums and booleans, which a text may well say in other words."""
+        if self.is_record:
+            return all(field.is_only_labels for field in self.fields.values())
+        return self.is_a("boolean") or "enum" in self.keywords or "const" in self.keywords
+
     def _inner(self, source: Any) -> "Shape":
         return replace(self, source=source, may_quote=not self.is_exempt, outer=(*self.outer, self.keywords))
 

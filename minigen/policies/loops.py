@@ -150,8 +150,13 @@ class PromptText:
         return _plain(repeats[2:-6]) in self.text  # either end may lie inside an escape
 
     def holds_run(self, last: Item, period: int, run: Run) -> bool:
-        """Whether it has the item's values as often as the run does, in whatever form."""
+        """Whether it has the item's values as often as the run does, in whatever form, or most of its counter's."""
         _, fields, values = last.parts
+        if run.counter is not None:
+            recent = itertools.islice(last.and_earlier(), 0, min(run.length, REPEATS * period), period)
+            held = [self.count(item.parts[1][run.counter]) > 0 for item in recent]
+            if 2 * sum(held) > len(held):
+                return True
         steady = [field for index, field in enumerate(fields) if index != run.counter]
         counts = [self.count(value) for value in values + steady or [last.text]]
         return min(filter(None, counts), default=0) > run.length // period

@@ -113,8 +113,9 @@ class Choices(Route):
 
 
 def _ending(result: Result) -> Json:
-    """A cut loop is a "stop": the client's `parse` raises on "length", and the caller would get nothing."""
-    reason = "stop" if result.finish_reason == "repetition" else result.finish_reason
+    """A cut loop counts as a plain ending: the client's `parse` raises on "length", and would return nothing."""
+    plain = "tool_calls" if result.tool_calls else "stop"
+    reason = plain if result.finish_reason == "repetition" else result.finish_reason
     return {"finish_reason": reason, "minigen_finish_reason": result.finish_reason}
 
 

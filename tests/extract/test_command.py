@@ -35,7 +35,7 @@ def test_progress_warnings_and_errors_go_to_standard_error(command, tmp_path, mo
     status, out, err = command("empty.txt", "a.txt", "--schema", schema, "--max-tokens", "25")
     failed, short = map(json.loads, out.splitlines())
     assert (status, failed, short[0]) == (1, None, "Ada")
-    assert "error: empty.txt: the text has nothing" in err and "warning: a.txt" in err and "piece/s" in err
+    assert "error: empty.txt: the text is empty" in err and "warning: a.txt" in err and "piece/s" in err
 
 
 def test_a_missing_file_is_named_before_any_work(command, tmp_path):

@@ -42,6 +42,37 @@ def test_no_item_is_lost_or_cut_on_a_border(folder, gap):
     assert len(engine.prompts) > 3
 
 
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("Prices: 5, 3.50, 7", [5, 3.5, 7]),
+        ("59.9 N, 10.7 W", [59.9, -10.7]),
+        ("Paid $30, then $45, then $2,000.", [30, 45, 2000]),
+        ("We had 4, then a dozen, then 2, then none.", [4, 12, 2, 0]),
+    ],
+)
+def test_numbers_keep_their_order_however_they_are_spelled(folder, text, values):
+    engine = reading(folder, lambda _: {"results": values})
+    assert checked(engine, text, listing({"type": "number"})).value == values
+
+
+def test_equal_amounts_and_labels_are_each_an_item(folder):
+    rng = random.Random(0)
+    text = "".join(f"A guest paid $1,200.00 and was {rng.choice(['glad', 'sad'])} about it.\n" for _ in range(40))
+    for item, answer in [
+        ({"type": "number"}, lambda piece: [1200] * piece.count("1,200.00")),
+        ({"type": "boolean"}, lambda piece: [word == "glad" for word in re.findall("glad|sad", piece)]),
+    ]:
+        engine = reading(folder, lambda piece, answer=answer: {"results": answer(piece)})
+        assert checked(engine, text, listing(item)).value == answer(text)
+
+
+def test_the_cells_of_a_row_may_be_equal(folder):
+    rows = [["Ann", "Rome", "Rome"], ["Cy", "yes", "yes"]]
+    engine = reading(folder, lambda _: {"results": rows})
+    assert checked(engine, "\n".join(map("|".join, rows)), listing(listing(STRING))).value == rows
+
+
 def test_equal_strings_are_one_item(folder):
     engine = reading(folder, lambda piece: {"results": re.findall("kiwi|fig", piece)})
     result = checked(engine, "kiwi and fig and kiwi. " * 30, record(fruit=listing(STRING)))

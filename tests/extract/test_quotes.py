@@ -42,6 +42,32 @@ def test_a_value_takes_the_spelling_of_the_text_or_is_dropped(folder, written, q
     assert result.spans == ({"/name": (TEXT.index(quote), TEXT.index(quote) + len(quote))} if quote else {})
 
 
+@pytest.mark.parametrize(
+    ("written", "quote"),
+    [
+        ("Macy's", "Macy’s"),
+        ("ABC123", "ＡＢＣ１２３"),
+        ("Bergwerk", "Berg\xadwerk"),
+        ("1990-95", "1990–95"),
+        ("fig", "ﬁg"),
+    ],
+)
+def test_typography_makes_no_difference(folder, written, quote):
+    engine = reading(folder, lambda _: {"name": written})
+    assert checked(engine, f"It is {quote}.", record(name=MAYBE)).value == {"name": quote}
+
+
+def test_a_name_takes_no_place_inside_another(folder):
+    engine = reading(folder, lambda _: {"results": ["Washington", "George Washington"]})
+    result = checked(engine, "George Washington lived in Washington.", listing(STRING))
+    assert result.spans == {"/0": (0, 17), "/1": (27, 37)}
+
+
+def test_an_empty_text_gives_no_number(folder):
+    result = reading(folder, lambda _: {"count": 3}).extract(" \n", record(count={"type": "integer"}))
+    assert (result.value, result.finish_reason) == (None, "error") and "empty" in result.error
+
+
 def test_what_is_invented_is_left_out_and_the_rest_stays(folder):
     answer = {"a/b~": "pens", "city": "Paris", "home": {"street": "Elm Row", "number": 7}, "count": 9}
     home = record(street=STRING, number={"type": "integer"})

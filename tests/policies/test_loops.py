@@ -125,6 +125,13 @@ def test_a_run_that_the_prompt_holds_is_kept(value, folder):
     assert (copied.value, copied.finish_reason, invented.finish_reason) == (value, "stop", "repetition")
 
 
+def test_numbers_from_the_prompt_are_no_counter(folder):
+    numbers = random.Random(0).sample(range(100), 20)
+    rows = [{"city": "Oslo", "rain": number} for number in numbers]
+    engine = scripted(folder, writes(json.dumps(rows), after="assistant:"))
+    assert engine.generate(f"Rain in Oslo: {numbers}", constraint=JsonSchema({}), max_tokens=700).value == rows
+
+
 @pytest.mark.parametrize("constraint", [None, Regex("(?s).+")])
 @pytest.mark.parametrize(
     ("written", "kept"),

@@ -65,6 +65,15 @@ def test_message_forms(client):
     assert first.choices[0].message == second.choices[0].message
 
 
+def test_a_call_with_a_cut_loop_is_a_call_that_says_so(folder):
+    written = '<tool_call>\n{"name": "save", "arguments": {"rows": ["a"' + ',"a"' * 99
+    tool = {"type": "function", "function": {"name": "save", "parameters": {"properties": {"rows": {"type": "array"}}}}}
+    with serving(scripted(folder, writes(written, after="assistant:"))) as client:
+        [cut] = create(client, tools=[tool], tool_choice="required", max_tokens=199).choices
+    assert json.loads(cut.message.tool_calls[0].function.arguments)["rows"] == ["a"]
+    assert (cut.finish_reason, cut.minigen_finish_reason) == ("tool_calls", "repetition")
+
+
 def test_a_cut_loop_is_a_stop_and_a_budget_is_a_length(folder):
     engine = scripted(folder, writes('["a"' + ',"a"' * 99, after="assistant:"))
     schema = {"type": "json_schema", "json_schema": {"name": "list", "schema": {"type": "array"}}}
