@@ -68,17 +68,17 @@ def _repair(reader: Reader, root: Node, instructions: str | None) -> str | None:
     """Returns the reason if the value cannot be made to fit."""
     tried: set[Node] = set()
     while misfits := repairs.misfits(root):
-        if not reader.text.strip():  # even a number or a label would be made up
-            return "the text is empty, so it has nothing that fits the schema"
         readings = []
         for node, path in misfits:
+            place = "".join(f"/{step}" for step in path)
+            if not reader.text.strip():  # even a number or a label would be made up
+                return f"the text is empty, so it has nothing that fits the schema at #{place}"
             key = "_".join(step for step in path if isinstance(step, str))
             question = Question(node, key, instructions or FIELDS_TASK, repairs.PASSAGE)
             within = node.piece if path and isinstance(path[-1], int) else (0, len(reader.text))
             passage = repairs.best_passage(reader.text, reader.pieces(question, within) or [within], question)
             constraint = repairs.constraint_for(question, reader.text[slice(*passage)])
             if constraint is None or node in tried:
-                place = "".join(f"/{step}" for step in path)
                 return f"the text has nothing that fits the schema at #{place}; what was found is {node.json():.200}"
             tried.add(node)
             readings.append(Reading(question, passage, constraint))

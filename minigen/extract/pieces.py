@@ -6,10 +6,25 @@ from collections.abc import Callable, Iterator
 Span = tuple[int, int]
 # Where to cut, best first: after a sentence or a line, and after a word.
 BREAKS = [re.compile(r"(?<=\w\w\w[.!?])\s+|[。！？]\s*|\n\s*"), re.compile(r"\s+")]
+PARAGRAPH_END = re.compile(r"(?P<full_stop>\w\w\w[.!?]|[。！？])?[ \r]?\n[^\S\n]*\n\s*")
 
 
 def overlap(one: Span, other: Span) -> bool:
     return one[0] < other[1] and other[0] < one[1]
+
+
+def paragraphs(text: str, within: Span, size: int) -> Iterator[Span]:
+    """Parts to cut into pieces of `size`. A small model overlooks an item if its piece begins with another subject.
+
+    A short paragraph, such as a heading, joins the next. One without a full stop may go on, so it overlaps the next.
+    """
+    start, last = within
+    for gap in PARAGRAPH_END.finditer(text, start, last):
+        end = gap.end()
+        if end - start >= size // 3 and last - end >= size // 3:
+            yield start, end if gap["full_stop"] else _last_break(text, end + size // 6, end + size // 3)
+            start = end
+    yield start, last
 
 
 def cut(text: str, within: Span, size: int, fits: Callable[[str], bool], overlaps: bool = True) -> Iterator[Span]:

@@ -15,7 +15,7 @@ from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import Prompt, Request, Result
 from minigen.errors import MinigenError, RequestError
 from minigen.extract.nodes import Node, loads
-from minigen.extract.pieces import Span, cut
+from minigen.extract.pieces import Span, cut, paragraphs
 from minigen.extract.questions import Question
 from minigen.extract.quotes import Finder
 
@@ -63,9 +63,11 @@ class Reader:
         def fits(piece: str) -> bool:
             return self.size_of(question, piece) <= longest
 
+        shape, size = question.node.shape, question.size
+        parts = paragraphs(self.text, within, size) if shape.is_list and shape.item.is_only_quote else [within]
         # Labels have no place in the text, so one that was read twice could not be told from two equal ones.
-        shape = question.node.shape
-        return list(cut(self.text, within, question.size, fits, not (shape.is_list and shape.item.is_only_labels)))
+        overlaps = not (shape.is_list and shape.item.is_only_labels)
+        return [piece for part in parts for piece in cut(self.text, part, size, fits, overlaps)]
 
     def read(self, readings: list[Reading]) -> Iterator[tuple[Reading, Node]]:
         """The answers, in order. Only a few requests exist at a time, so a long text costs little memory."""

@@ -30,7 +30,7 @@ def test_pieces_cover_the_text_and_overlap(seed):
     assert sum(end - start for start, end in pieces) <= 3 * len(text)
 
 
-@pytest.mark.parametrize("gap", [" ", "\n", ". ", ""])
+@pytest.mark.parametrize("gap", [" ", "\n", "\n\n", ". ", ""])
 def test_no_item_is_lost_or_cut_on_a_border(folder, gap):
     rng = random.Random(gap)
     names = [f"N{number}{gap}M{number}{gap}Q" for number in range(40)]
@@ -225,3 +225,20 @@ def test_strays_are_dropped_only_where_other_items_stand_alone(folder):
         == clubs
     )
     assert checked(engine, text_with(clubs[:2]), listing(STRING)).value == [*clubs[:2], "Dawn", "chair"]
+
+
+def test_where_most_items_are_strays_none_has_another_chance(folder):
+    clubs = ["Chess Club", "Golf Club", "Book Club"]
+    sentences = [*clubs, *(f"Take a {thing}" for thing in ["chair", "cup", "pen", "map"])]
+    engine = reading(folder, lambda piece: {"results": re.findall(r"\w+ Club|(?<=Take a )\w+", piece)})
+    text = "".join(f"{sentence}. " + "Nothing to see. " * 16 for sentence in sentences)
+    assert checked(engine, text, listing(STRING)).value == clubs
+
+
+def test_a_paragraph_is_read_for_strings_apart_from_the_subject_before_it(folder):
+    wanted = "The orchard by the old mill sells kiwi from the first of May, and its owner gives tours on Sundays."
+    engine = reading(folder, lambda piece: {"results": ["kiwi"] if piece.startswith(wanted) else []})
+    for length in range(20, 120, 11):
+        for ending in ["\n\n", ".\n\n", ".\r\n \r\n"]:
+            other = " ".join(["word"] * length) + ending
+            assert checked(engine, f"{other}{wanted}\n\n{other}", listing(STRING)).value == ["kiwi"]
