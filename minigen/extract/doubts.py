@@ -1,8 +1,8 @@
 """Drop strays from a list of strings. Given a piece that has no true item, a small model lists something else.
 
 So each item is read again by itself. Names such as titles mean nothing without their sentence, so this counts only
-in a list where several items are recognised even alone. An item that fails has one more chance, in its piece,
-unless most items fail: the text is then mostly about other things, and that chance would let many strays back in.
+in a list where several items are recognised even alone. An item that stays in doubt has one more chance, in its
+piece, with those as examples.
 """
 
 import json
@@ -24,12 +24,15 @@ def drop_strays(reader: Reader, first: Reading) -> None:
     clearest = sorted(items, key=lambda item: -alone[item])[:EVIDENCE]
     if alone[clearest[-1]] < LIKELY:
         return
-    failed = [item for item in items if not alone[item]]
-    doubted = failed if 2 * len(failed) <= len(items) else []
+    recognised = [item for item in items if alone[item]]
+    sure = {item for item in recognised if max(alone[item], item.likelihood) >= LIKELY}
+    # Where most items fail alone, the text is mostly about other things, and another chance lets many strays back in.
+    hopeful = items if 2 * len(recognised) >= len(items) else recognised
+    doubted = [item for item in hopeful if item not in sure]
     examples = json.dumps([item.value for item in clearest], ensure_ascii=False)
     guided = question._replace(task=f"{question.task}\nAnother text had these: {examples}")
     again = _likelihoods(reader, doubted, [Reading(guided, item.piece, first.constraint) for item in doubted])
-    kept = [item for item in items if alone[item] or again.get(item)]
+    kept = [item for item in items if item in sure or again.get(item)]
     if len(kept) >= shape.keywords.get("minItems", 0):
         question.node.value = kept
 

@@ -8,6 +8,7 @@ import tiny
 
 from minigen.extract.extraction import extract
 from minigen.extract.pieces import cut
+from minigen.extract.reader import Reader
 from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record
 
 INTEGER = {"type": "integer"}
@@ -242,3 +243,18 @@ def test_a_paragraph_is_read_for_strings_apart_from_the_subject_before_it(folder
         for ending in ["\n\n", ".\n\n", ".\r\n \r\n"]:
             other = " ".join(["word"] * length) + ending
             assert checked(engine, f"{other}{wanted}\n\n{other}", listing(STRING)).value == ["kiwi"]
+
+
+def test_an_item_that_was_unlikely_twice_must_be_listed_a_third_time(folder, monkeypatch):
+    def answer(piece):
+        is_guided = "Another text had" in engine.prompts[-1]
+        return {"results": re.findall(r"\w+ Club" if is_guided else r"\w+ Club|chair", piece)}
+
+    def likelihoods(reader, result):
+        return [0.2 if name in ("Dawn Club", "chair") else 0.9 for name in json.loads(result.text)["results"]]
+
+    monkeypatch.setattr(Reader, "_likelihoods", likelihoods)
+    engine = reading(folder, answer)
+    clubs = ["Chess Club", "Golf Club", "Book Club", "Dawn Club"]
+    text = "".join(f"{words}. " + "Nothing to see. " * 16 for words in [*clubs, "Take a chair"])
+    assert checked(engine, text, listing(STRING)).value == clubs
