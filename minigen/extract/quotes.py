@@ -8,6 +8,7 @@ from minigen.extract.pieces import Span, overlap
 
 SURE = 0.8  # a value this likely keeps its words, even if another field has them too
 PLAIN_MARKS = str.maketrans("‘’‚ʼ“”„‐‒–—−", "''''" + '"""' + "-----")
+BOLD = re.compile(r"^\*\*(\w[^*]*)\*\*$")  # Markdown's marks around a name are no part of it
 NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
 
 
@@ -58,10 +59,11 @@ class Finder:
 
     def _places(self, leaf: Node) -> list[Span]:
         """Numbers and labels are looked up too, as their places tell one item from another."""
-        wanted = _folded(leaf.value) if isinstance(leaf.value, str) else ""
+        written = BOLD.sub(r"\1", leaf.value) if isinstance(leaf.value, str) else ""
+        wanted = _folded(written)
         starts = [found.start() for found in re.finditer(f"(?={re.escape(wanted)})", self.folded)] if wanted else []
         spans = [(self.origins[start], self.origins[start + len(wanted) - 1] + 1) for start in starts]
-        exact = [span for span in spans if self.text[slice(*span)] == leaf.value]
+        exact = [span for span in spans if self.text[slice(*span)] == written]
         whole = [span for span in dict.fromkeys(exact + spans) if not any(map(self._is_inside_word, span))]
         if isinstance(leaf.value, Number):
             return self._places_of_number(leaf.value) + whole

@@ -57,6 +57,21 @@ def test_typography_makes_no_difference(folder, written, quote):
     assert checked(engine, f"It is {quote}.", record(name=MAYBE)).value == {"name": quote}
 
 
+@pytest.mark.parametrize(
+    ("text", "quote"),
+    [
+        ("**Ada Lovelace**", "Ada Lovelace"),
+        ("**Ada** and **Charles**", "**Ada** and **Charles**"),
+        ("**kwargs", "**kwargs"),
+        ("**** 1234 ****", "**** 1234 ****"),
+        ("__init__", "__init__"),
+    ],
+)
+def test_only_bold_marks_around_a_whole_quote_are_left_out(folder, text, quote):
+    engine = reading(folder, lambda _: {"name": text})
+    assert checked(engine, f"It is {text}.", record(name=MAYBE)).value == {"name": quote}
+
+
 def test_a_name_takes_no_place_inside_another(folder):
     engine = reading(folder, lambda _: {"results": ["Washington", "George Washington"]})
     result = checked(engine, "George Washington lived in Washington.", listing(STRING))
