@@ -34,9 +34,8 @@ class Output:
         end = self._final_end(job) if final else min(policy.settled(job) for policy in job.policies)
         texts: dict[str, str] = {"text": "", "reasoning": ""}
         calls: list[CallPiece] = []
-        index = -1
+        index = 0  # of the next call
         for span in self._spans(job):
-            index += span.stage == "arguments"
             start, stop = max(span.start, offset), min(span.end, end)
             is_whole = final or span.end < end
             text, used = codecs.utf_8_decode(job.text[start:stop], "replace", is_whole)
@@ -44,8 +43,10 @@ class Output:
                 end = start + used
             if span.stage != "arguments":
                 texts[FIELDS[span.stage]] += text
-            elif text:
+                continue
+            if text:
                 calls.append(CallPiece(index, f"call_{self._call_id}{index:04}", span.name, text))
+            index += 1
         logprobs, position = self._logprobs(job, position, end, final)
         update = Update(texts["text"], texts["reasoning"], tuple(calls), logprobs)
         if any(update):

@@ -132,7 +132,8 @@ class Scheduler(Batch[Job]):
             if not job.cache.tokens:
                 if room <= 0 or not self.prefixes.start(job, self.running, started):
                     continue
-                job.cached_tokens = job.cached_tokens if job.last.position else len(job.cache.tokens)
+                if job.last.position == 0:  # a job that starts over after a failed pass keeps its first count
+                    job.cached_tokens = len(job.cache.tokens)
             started.append(job)
             room -= max(job.length - len(job.cache.tokens) - 1, 0)
         return super().plan(started)
@@ -175,7 +176,8 @@ class Scheduler(Batch[Job]):
         before = {job: job.last.position for job in picks.rows}
         super().accept(picks)
         for job, position in before.items():
-            job.steps += job.last.position > position or job.last.done
+            if job.last.position > position or job.last.done:
+                job.steps += 1
             if not job.last.done and not job.error:
                 with job.contained():
                     job.output.release(job)
