@@ -1,5 +1,7 @@
 """Seeded random patterns, schemas and values. Small alphabets make collisions and near misses common."""
 
+import re
+
 import minigen
 
 KEYS = ["a", "b", "ab", "é"]
@@ -8,6 +10,7 @@ ATOMS += ["[ab]", "[^a]", "[a-é]", r"[\d-]", r"[^\w\n]", "[]a]", "(?:)"]
 ASSERTIONS = ["^", "$", r"\A", r"\Z", r"\b", r"\B"]
 REPEATS = ["*", "+", "?", "*?", "+?", "{2}", "{0,2}", "{,1}", "{2,}", "{1,3}?"]
 PATTERNS = ["^a", "b$", "^[ab]*$", "^.{2}$", r"\d", r"^\w+$", "^(?!a).+", "^(a|ab)$", r"\S\s"]
+FORMATS = {"date": ["2020-01-31"], "ipv4": ["1.2.3.4"], "email": ["a@a.b", "1@a.b"]}
 NUMBERS = [0, 1, 2, -1, 3, 10, 0.5, -2.5, 1.0, 0.1, 255, 1e20]
 SCALARS = [None, True, False, "", "a", "b", "ab", "é", '"\n', *NUMBERS]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
@@ -60,7 +63,7 @@ def schema(rng, depth=3, kind=None):
     makers |= {
         "integer": numbers,
         "number": numbers,
-        "string": {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(["date", "ipv4", "email"])},
+        "string": {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(list(FORMATS))},
         "array": {"uniqueItems": lambda: True},
         "object": {"required": keys, "dependentRequired": lambda: {rng.choice(KEYS): keys()}},
     }.get(kind, {})
@@ -80,6 +83,8 @@ def schema(rng, depth=3, kind=None):
                 "dependentSchemas": lambda: {rng.choice(KEYS): same()},
             }
     made = {name: makers[name]() for name in rng.sample(sorted(makers), min(len(makers), rng.randint(1, 4)))}
+    if "format" in made and not any(re.search(made.get("pattern", ""), text) for text in FORMATS[made["format"]]):
+        del made["format"]  # it would be an annotation, while `jsonschema` would still check it
     made |= {"then": same(), "else": same()} if "if" in made else {}
     return made | ({"type": kind} if rng.random() < 0.7 else {})
 

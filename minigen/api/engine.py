@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import mlx.core as mx
@@ -301,6 +301,10 @@ class Engine:
 
 
 def _checked_texts(name: str, texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, Mapping):
+        raise RequestError(
+            f"{name} must be a list, as a dict's values would be ignored; put descriptions in the prompt"
+        )
     listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else None
     if listed is None or not all(isinstance(text, str) for text in listed):
         raise RequestError(f"{name} must be a list of strings, not {texts!r:.40}")

@@ -12,11 +12,10 @@ from typing import NamedTuple
 from minigen.automata.boolean import all_of, length, negate
 from minigen.automata.parts import in_any_part
 from minigen.core import charset
-from minigen.core.regex import WORD
+from minigen.core.charset import Charset
 from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Or, Term, any_of, cat, chars, literals, sequence
 
 NEWLINE = charset.of("\n")
-OTHER = charset.complement(charset.union(WORD, NEWLINE))
 
 
 class Rest(NamedTuple):
@@ -39,16 +38,20 @@ class Assertion(Term):
         self.condition = condition
 
 
-STARTS_WORD = cat(chars(WORD), ANYTHING)
-STARTS_NO_WORD = negate(STARTS_WORD)
 TEXT_START = Rest(ANYTHING, EMPTY, EMPTY, EMPTY)
 LINE_START = Rest(ANYTHING, ANYTHING, EMPTY, EMPTY)
 TEXT_END = Rest.always(EPSILON)
 LAST_LINE_END = Rest.always(literals("", "\n"))
 LINE_END = Rest.always(any_of(EPSILON, cat(chars(NEWLINE), ANYTHING)))
-BOUNDARY = Rest(STARTS_WORD, STARTS_WORD, STARTS_NO_WORD, STARTS_WORD)
-# As in `re`, \B fails on the empty text.
-NO_BOUNDARY = Rest(all_of(length(1), STARTS_NO_WORD), STARTS_NO_WORD, STARTS_WORD, STARTS_NO_WORD)
+
+
+def boundary(word: Charset, is_there: bool) -> Rest:
+    r"""`\b` or `\B`, where `word` holds the word characters. As in `re`, `\B` fails on the empty text."""
+    starts_word = cat(chars(word), ANYTHING)
+    starts_other = negate(starts_word)
+    if is_there:
+        return Rest(starts_word, starts_word, starts_other, starts_word)
+    return Rest(all_of(length(1), starts_other), starts_other, starts_word, starts_other)
 
 
 @in_any_part
@@ -57,39 +60,40 @@ def has_assertion(piece: Term) -> bool:
     return isinstance(piece, Assertion)
 
 
-def before(piece: Term, rest: Rest) -> Rest:
+def before(piece: Term, rest: Rest, word: Charset) -> Rest:
     if not has_assertion(piece):
-        return _before_plain(piece, rest)
+        return _before_plain(piece, rest, word)
     if isinstance(piece, Assertion):
         return Rest(*map(all_of, rest, piece.condition))
     if isinstance(piece, Or):
-        return Rest(*map(any_of, *(before(option, rest) for option in piece.parts)))
+        return Rest(*map(any_of, *(before(option, rest, word) for option in piece.parts)))
     runs = [(asserts, list(parts)) for asserts, parts in itertools.groupby(sequence(piece), has_assertion)]
     for asserts, parts in reversed(runs):
         for part in reversed(parts) if asserts else [cat(*parts)]:
-            rest = before(part, rest)
+            rest = before(part, rest, word)
     return rest
 
 
-def _before_plain(piece: Term, rest: Rest) -> Rest:
+def _before_plain(piece: Term, rest: Rest, word: Charset) -> Rest:
     if len(set(rest)) == 1:
         return Rest.always(cat(piece, rest.at_start))
     if len(set(rest[1:])) == 1:
         consumed = cat(all_of(piece, length(1)), rest.after_other)
     else:
-        by_last_character = [all_of(piece, cat(ANYTHING, chars(last))) for last in (NEWLINE, WORD, OTHER)]
+        other = charset.complement(charset.union(word, NEWLINE))
+        by_last_character = [all_of(piece, cat(ANYTHING, chars(last))) for last in (NEWLINE, word, other)]
         consumed = any_of(*map(cat, by_last_character, rest[1:]))
     return Rest(*(any_of(consumed, term) if piece.nullable else consumed for term in rest))
 
 
-def lookahead(body: Term, positive: bool) -> Term:
-    condition = before(body, Rest.always(ANYTHING))
+def lookahead(body: Term, word: Charset, positive: bool) -> Term:
+    condition = before(body, Rest.always(ANYTHING), word)
     return Assertion(condition if positive else Rest(*map(negate, condition)))
 
 
-def whole_text(piece: Term) -> Term:
-    return before(piece, TEXT_END).at_start
+def whole_text(piece: Term, word: Charset) -> Term:
+    return before(piece, TEXT_END, word).at_start
 
 
-def anywhere(piece: Term) -> Term:
-    return before(ANYTHING, before(piece, Rest.always(ANYTHING))).at_start
+def anywhere(piece: Term, word: Charset) -> Term:
+    return before(ANYTHING, before(piece, Rest.always(ANYTHING), word), word).at_start

@@ -2,7 +2,10 @@
 
 It reads two dialects. `Regex` means Python's `re` with `re.ASCII`. A schema's `pattern` means ECMA-262, but the
 validators that will check the answer differ from it on the edges (is "é" a word character?). So a schema's
-pattern can be read with a approximation: to the texts that match under every reading, or under any.
+pattern is approximated: from below, by the texts that every validator accepts, or from above, by those that any does.
+
+A Python type's pattern has one validator, whose classes are Unicode's. The flag `u` asks for those of `re`, and `w`
+besides it for the wider words of Rust's engine, which take in marks such as Hindi's vowels.
 """
 
 import enum
@@ -11,12 +14,12 @@ import unicodedata
 
 from minigen.automata import assertions
 from minigen.automata.boolean import all_of, negate
-from minigen.automata.unicode import category
+from minigen.automata.unicode import category, rust_word, with_other_cases
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.errors import ConstraintError
 from minigen.core.memo import memo
-from minigen.core.regex import SHORTHANDS, Parser
+from minigen.core.regex import SHORTHANDS, WORD, Parser
 from minigen.core.terms import EPSILON, Term, any_of, cat, chars, repeat, sequence
 
 MAX_PATTERN_LENGTH = 100_000
@@ -39,15 +42,15 @@ class Approximation(enum.IntEnum):
 
 def parse_python(source: str) -> Term:
     """The texts for which `re.fullmatch(source, text, re.ASCII)` succeeds."""
-    return assertions.whole_text(FullParser(source, Approximation.EXACT).parse())
+    return assertions.whole_text(FullParser(source, Approximation.EXACT).parse(), WORD)
 
 
 @memo
 def parse_ecma(source: str, approximation: Approximation) -> Term:
     """The texts in which the pattern is found."""
     parser = FullParser(source, approximation)
-    term = assertions.anywhere(parser.parse())
-    if parser.has_boundary:  # the readings agree on word boundaries only in ASCII
+    term = assertions.anywhere(parser.parse(), parser.word())
+    if parser.has_boundary and "u" not in parser.flags:  # validators agree on word boundaries only in ASCII
         plain = repeat(chars(ASCII))
         return all_of(term, plain) if approximation is Approximation.UNDER else any_of(term, negate(plain))
     return term
@@ -65,9 +68,14 @@ class FullParser(Parser):
     def parse(self) -> Term:
         if len(self.source) > MAX_PATTERN_LENGTH:
             raise ConstraintError(f"the pattern has {len(self.source)} characters; the limit is {MAX_PATTERN_LENGTH}")
-        while found := self.take(r"\(\?([aimsx]+)\)"):
+        while found := self.take(r"\(\?([aimsxuw]+)\)" if self.ecma else r"\(\?([aimsx]+)\)"):
             self.flags |= set(found[1])
         return super().parse()
+
+    def word(self) -> Charset:
+        if "w" in self.flags:
+            return rust_word()
+        return charset.union(category("L", "N"), WORD) if "u" in self.flags else WORD
 
     def skip_comments(self) -> None:
         if "x" in self.flags:
@@ -111,7 +119,7 @@ class FullParser(Parser):
             return self.any_group()
         if self.next_is("."):
             self.at += 1
-            breaks = "\n\r\u2028\u2029" if self.approximation == Approximation.UNDER else "\n"
+            breaks = "\n\r\u2028\u2029" if self.approximation == Approximation.UNDER and "u" not in self.flags else "\n"
             return chars(charset.complement(charset.of("" if "s" in self.flags else breaks)))
         if self.next_is("$^\\") and (found := self.take(r"[$^]|\\[AZzbB]")):
             return assertions.Assertion(self.anchor(found[0]))
@@ -120,7 +128,7 @@ class FullParser(Parser):
     def anchor(self, sign: str) -> assertions.Rest:
         if sign in (r"\b", r"\B"):
             self.has_boundary = True
-            return assertions.BOUNDARY if sign == r"\b" else assertions.NO_BOUNDARY
+            return assertions.boundary(self.word(), is_there=sign == r"\b")
         if sign in "^$" and "m" in self.flags:
             return assertions.LINE_START if sign == "^" else assertions.LINE_END
         if sign == "$" and self.approximation != Approximation.UNDER:
@@ -139,7 +147,7 @@ class FullParser(Parser):
         self.approximation = -approximation if look == "!" else approximation
         body = self.group(start)
         self.flags, self.approximation = flags, approximation
-        return assertions.lookahead(body, positive=look == "=") if look else body
+        return assertions.lookahead(body, self.word(), positive=look == "=") if look else body
 
     def bracket_class(self) -> Charset:
         if self.ecma and (found := self.take(r"\[(\^?)\]")):  # in Python, that "]" would be a member
@@ -161,8 +169,8 @@ class FullParser(Parser):
             return super().member()
         if self.ecma and (found := self.take(r"\\([dswDSW])")):
             if found[1].islower():
-                return _ecma_shorthand(found[1], self.approximation)
-            return charset.complement(_ecma_shorthand(found[1].lower(), -self.approximation))
+                return self.shorthand(found[1], self.approximation)
+            return charset.complement(self.shorthand(found[1].lower(), -self.approximation))
         if found := self.take(r"\\([pP])(?:\{(?:gc=|General_Category=)?([^}]+)\}|([A-Z]))"):
             name = found[2] or found[3]
             if not (symbols := category(name)):
@@ -195,15 +203,18 @@ class FullParser(Parser):
         symbols = super().as_set(member)
         if "i" not in self.flags:
             return symbols
+        if "u" in self.flags:
+            return with_other_cases(symbols)
         letters = "".join(chr(code) for code in range(65, 123) if charset.contains(symbols, code))
         disputed = charset.complement(ASCII) if self.approximation == Approximation.OVER else ()
         return charset.union(symbols, charset.of(letters.swapcase()), disputed)
 
-
-def _ecma_shorthand(letter: str, approximation: int) -> Charset:
-    if letter == "s":
-        disputed = "\ufeff\x1c\x1d\x1e\x1f\x85" if approximation == Approximation.OVER else ""
-        return charset.union(UNICODE_SPACE, charset.of(disputed))
-    if approximation == Approximation.OVER:
-        return category("Nd") if letter == "d" else category("L", "M", "N", "Pc")
-    return SHORTHANDS[letter]
+    def shorthand(self, letter: str, approximation: int) -> Charset:
+        is_over = approximation == Approximation.OVER
+        if letter == "s":
+            return charset.union(UNICODE_SPACE, charset.of("\ufeff\x1c\x1d\x1e\x1f\x85" if is_over else ""))
+        if "u" in self.flags:  # a validator with a later Unicode may know characters that are unassigned here
+            return charset.union(category("Nd") if letter == "d" else self.word(), category("Cn") if is_over else ())
+        if is_over:
+            return category("Nd") if letter == "d" else category("L", "M", "N", "Pc")
+        return SHORTHANDS[letter]

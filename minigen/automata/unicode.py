@@ -1,4 +1,4 @@
-"""Unicode's general categories, as `\\p{...}` names them."""
+"""Unicode's general categories, as `\\p{...}` names them, and its letter cases."""
 
 import functools
 import itertools
@@ -36,6 +36,25 @@ def category(*names: str) -> Charset:
     """The characters in these categories. A name that is no category has none."""
     prefixes = tuple(short for name in names for short in SHORT_NAMES.get(_loosely(name), [name]))
     return charset.union(*(symbols for name, symbols in _categories().items() if name.startswith(prefixes)))
+
+
+@functools.cache
+def rust_word() -> Charset:
+    """The word characters of Unicode's standard for regular expressions, which has two joiners among them."""
+    return charset.union(category("L", "M", "Nd", "Nl", "Pc"), charset.of("\u200c\u200d"))
+
+
+@memo
+def with_other_cases(symbols: Charset) -> Charset:
+    groups = (group for group in _cases() if any(charset.contains(symbols, ord(letter)) for letter in group))
+    return charset.union(symbols, charset.of("".join(groups)))
+
+
+@functools.cache
+def _cases() -> list[str]:
+    """The letters that differ only in case, such as "Σςσ"."""
+    letters = [chr(code) for start, stop in charset.ranges(category("LC")) for code in range(start, stop)]
+    return ["".join(group) for _, group in itertools.groupby(sorted(letters, key=str.casefold), str.casefold)]
 
 
 @functools.cache

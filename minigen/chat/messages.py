@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minigen.chat.functions import FunctionTool
+from minigen.constraint.sizes import too_large
 from minigen.core.errors import RequestError
 
 Json = dict[str, Any]
@@ -13,23 +14,15 @@ MAX_TOOLS = 512
 MAX_DEPTH = 100  # of the JSON in a prompt, which templates walk by recursion
 
 
-def check_depth(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        containers = [item.values() if isinstance(item, Mapping) else item for item in level if _is_container(item)]
-        if not (level := [member for container in containers for member in container]):
-            return
-    raise RequestError(f"{place} nests more than {MAX_DEPTH} deep")
-
-
-def _is_container(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple)
+def check_size(value: Any, place: str) -> None:
+    if problem := too_large(value, MAX_DEPTH):
+        raise RequestError(f"{place} {problem}")
 
 
 def checked_message(message: Any, place: str) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{place} must be a message with a role, or else all entries token ids")
-    check_depth(message, place)
+    check_size({**message, "content": None}, place)  # only the context limits its text
     message = copy.deepcopy({key: value for key, value in message.items() if value is not None})
     if message["role"] == "developer":
         message["role"] = "system"
@@ -59,7 +52,7 @@ def _checked_call(call: Any, place: str) -> Json:
         arguments = json.loads((arguments.strip() or "null") if isinstance(arguments, str) else json.dumps(arguments))
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"the arguments of {place} are not JSON: {error}") from None
-    check_depth(arguments, place)
+    check_size(arguments, place)
     checked = {"name": function["name"], "arguments": {} if arguments is None else arguments}
     return {"id": str(call.get("id") or ""), "type": "function", "function": checked}
 
@@ -83,11 +76,11 @@ def checked_tools(tools: Any) -> tuple[Json, ...]:
         function = tool.get("function") if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
             raise RequestError(f'tools[{index}] must be a function, or {{"type": "function", "function": {{...}}}}')
+        check_size(function, f"tools[{index}]")
         try:
             function = json.loads(json.dumps({key: value for key, value in function.items() if value is not None}))
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError(f"tools[{index}] is not JSON: {error}") from None
-        check_depth(function, f"tools[{index}]")
         if unknown := function.keys() - {"name", "description", "parameters", "strict", "return"}:
             raise RequestError(f"tools[{index}].function.{min(unknown)} is not supported; a schema goes in parameters")
         name = function.get("name")

@@ -4,12 +4,13 @@ import json
 from typing import Any
 
 from minigen.constraint import JsonSchema
+from minigen.schema import classes
 
 
 def described(schema: Any) -> str:
     """The words that show a schema, which is a `JsonSchema` or plain JSON."""
     plain = schema._schema if isinstance(schema, JsonSchema) else schema
-    return f"Answer in JSON that fits this schema:\n{json.dumps(plain, ensure_ascii=False)}"
+    return f"Answer in JSON that fits this schema:\n{json.dumps(classes.shown(plain), ensure_ascii=False)}"
 
 
 def with_schema(messages: list[dict[str, Any]], schema: Any) -> list[dict[str, Any]]:

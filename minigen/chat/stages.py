@@ -148,8 +148,7 @@ class Stages:
 
     def _free_text_until(self, marker: str, markers: Iterable[str]) -> Term:
         """Text without any of the `markers`, and then this one."""
-        goes_past_one = cat(ANYTHING, literals(*markers), ANY_CHAR, ANYTHING)
-        spelled_out = encoded(all_of(cat(ANYTHING, literals(marker)), negate(goes_past_one)), Encoding.UTF8)
+        spelled_out = encoded(_until(marker, markers), Encoding.UTF8)
         if marker not in self.chat_format.symbols:
             return spelled_out
         return any_of(cat(_free_text(markers), self._markup(marker)), spelled_out)
@@ -162,6 +161,20 @@ class MoreCalls(Lazy):
 
     def expand(self) -> Term:
         return any_of(self.last, cat(self.between, self.call, self))
+
+
+def thought_term(markers: tuple[str, ...], thought: Thought) -> Term:
+    """A thought in a plain request's text, with the whitespace after it. It never forbids a token."""
+    if thought in ("none", "raw"):
+        return EMPTY
+    opener, closer = markers
+    opening = cat(_gap(WHITESPACE), literals(opener)) if thought == "optional" else EPSILON
+    return cat(opening, _until(closer, [closer]), _gap(WHITESPACE))
+
+
+def _until(marker: str, markers: Iterable[str]) -> Term:
+    goes_past_one = cat(ANYTHING, literals(*markers), ANY_CHAR, ANYTHING)
+    return all_of(cat(ANYTHING, literals(marker)), negate(goes_past_one))
 
 
 def _free_text(markers: Iterable[str]) -> Term:

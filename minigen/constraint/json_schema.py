@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from minigen.automata.completions import is_live
 from minigen.automata.limits import MAX_BUILD_FUEL, OutOfFuel, with_fuel, within_build_limit
 from minigen.constraint.base import Constraint, why_no_match
+from minigen.constraint.sizes import MAX_JSON_BYTES, too_large
 from minigen.core.errors import ConstraintError
 from minigen.core.terms import EPSILON, Term
 from minigen.schema import classes, intent
-from minigen.schema.keywords import KEYWORDS, SchemaReader
+from minigen.schema.keywords import KEYWORDS, MAX_JSON_DEPTH, SchemaReader
 from minigen.schema.values import FLEXIBLE_SPACE, MAX_NESTING, Options, value_term
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-MAX_SCHEMA_BYTES = 8 << 20
 BLAME_FUEL = 5_000_000  # for finding the place at which nothing matches
 MAX_TYPE_NESTING = 200  # Pydantic's parser reads no deeper
 
@@ -35,7 +35,6 @@ class JsonSchema(Constraint[T]):
     """
 
     _any_order = False
-    _needs_zones = True  # for a Python type's times
 
     @overload
     def __init__(
@@ -59,16 +58,16 @@ class JsonSchema(Constraint[T]):
         self._type = schema if classes.is_type(schema) else None
         self._loads: Callable[[str], Any] = json.loads
         if self._type is not None:
-            schema, self._loads = classes.describe(schema, self._needs_zones)
+            schema, self._loads = classes.describe(schema)
         space = FLEXIBLE_SPACE if whitespace == "flexible" else EPSILON
         max_depth = MAX_NESTING if self._type is None else MAX_TYPE_NESTING
-        options = Options(space, bool(extra_keys), max_depth, any_order=self._any_order)
+        options = Options(space, bool(extra_keys), max_depth, any_order=self._any_order or bool(extra_keys))
         self._schema, size = _plain_json(schema)
         if not extra_keys and (key := wrapper_key(self._schema)):
             raise ConstraintError(f"this is {intent.WRAPPERS[key]}, and no schema; pass what is under {key!r}")
 
         def build() -> tuple[SchemaReader, Term]:
-            reader = SchemaReader(self._schema, literally=options.extra_keys, of_pydantic=self._type is not None)
+            reader = SchemaReader(self._schema, literally=options.extra_keys)
             return reader, value_term(reader.read(), options)
 
         reader, self._term = within_build_limit(build, "the schema", size)
@@ -101,12 +100,6 @@ class ArgumentsSchema(JsonSchema[Any]):
     _any_order = True
 
 
-class StatedSchema(JsonSchema[Any]):
-    """For a value that is read from a text, which may give a time without its zone."""
-
-    _needs_zones = False
-
-
 def wrapper_key(schema: Any) -> str | None:
     return intent.wrapper_key(schema, set(KEYWORDS))
 
@@ -114,9 +107,11 @@ def wrapper_key(schema: Any) -> str | None:
 def _plain_json(schema: Any) -> tuple[Any, int]:
     """A private copy in JSON's own types, and its size."""
     try:
+        if problem := too_large(schema, MAX_JSON_DEPTH):
+            raise ConstraintError(f"the schema {problem}")
         text = schema if isinstance(schema, str | bytes) else json.dumps(schema)
-        if len(text) > MAX_SCHEMA_BYTES:
-            raise ConstraintError(f"the schema has {len(text)} bytes; the limit is {MAX_SCHEMA_BYTES}")
+        if len(text) > MAX_JSON_BYTES:
+            raise ConstraintError(f"the schema has {len(text)} bytes; the limit is {MAX_JSON_BYTES}")
         return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text), len(text)
     except RecursionError:
         raise ConstraintError("the schema nests too deeply") from None

@@ -4,16 +4,18 @@ import math
 import secrets
 from typing import NamedTuple
 
+from minigen.chat.stages import thought_term
 from minigen.constraint import JsonSchema
 from minigen.core.errors import RequestError
 from minigen.core.job import BaseGuide, Policy, TokenLimit
 from minigen.core.sampler import SamplingParams
+from minigen.core.terms import EMPTY
 from minigen.core.vocabulary import Vocabulary
 from minigen.engine.prompts import EncodedPrompt, Prompter
 from minigen.engine.request import Request
 from minigen.masks.token_guide import TokenGuide
 from minigen.policies.bare_calls import BareCalls
-from minigen.policies.budget import Budget
+from minigen.policies.budget import Budget, Overdraft
 from minigen.policies.canonical import CanonicalTokens
 from minigen.policies.drops import Drops
 from minigen.policies.duplicates import Duplicates
@@ -49,10 +51,13 @@ def plan_for(request: Request, prompter: Prompter, encoded: EncodedPrompt, max_t
     tracker = StageTracker(stages, guide, is_json, encoded.starts_text and vocabulary.strips_space)
     forcing = Forcing(guide, guide.fewest_tokens if guide else tokenizer.canonical)
     policies: list[Policy] = [tracker, forcing, Drops()]
+    if guide:
+        policies.append(Overdraft(guide))
     if guide and has_unique:
         policies.append(Duplicates(guide, forcing))
     if request.stop:
-        policies.append(Stops(forcing, request.stop, stop_ids))
+        unparsed = EMPTY if stages else thought_term(prompter.chat_format.thought, encoded.thought)
+        policies.append(Stops(forcing, request.stop, stop_ids, unparsed, prompter.chat_format.literal_vocabulary))
     if request.stop_loops == "always" or (request.stop_loops and (is_json or request.tools)):
         policies.append(Loops(forcing, tracker, request.stop_loops == "always", _thought_tokens(request, spare)))
     if stages and stages.may_think:

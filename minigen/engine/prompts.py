@@ -15,6 +15,7 @@ from minigen.core.errors import ConstraintError, RequestError
 from minigen.core.terms import follow
 from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import Request
+from minigen.schema import classes
 
 CONTINUE_HERE = "5208736149052"
 NEED_A_TEMPLATE = ["system", "tools", "template_options", "continue_final_message"]
@@ -94,7 +95,7 @@ class Prompter:
 
     def _encode_chat(self, request: Request, messages: list[Json]) -> EncodedPrompt:
         messages = with_system(messages, request.system)
-        tools, variables = _offered(request), dict(request.template_options or {})
+        tools, variables = classes.shown(_offered(request)), dict(request.template_options or {})
         if request.thinking is not None or request.thinking_tokens == 0:
             variables = dict.fromkeys(["enable_thinking", "thinking"], _may_think(request)) | variables
         if request.shows_schema_in_chat:

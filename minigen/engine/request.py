@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
-from minigen.chat.messages import check_depth, checked_message, checked_tools, offered_tools
+from minigen.chat.messages import check_size, checked_message, checked_tools, offered_tools
 from minigen.constraint import Constraint, JsonSchema
 from minigen.core.errors import RequestError
 from minigen.schema.classes import is_type
@@ -221,7 +221,7 @@ def _checked_variables(variables: Any) -> Mapping[str, Any] | None:
         raise RequestError("template_options must map the names of a template's variables to their values")
     if taken := SET_BY_THE_ENGINE.intersection(variables):
         raise RequestError(f"template_options cannot set {min(taken)}, which comes from the request itself")
-    check_depth(variables, "template_options")
+    check_size(variables, "template_options")
     return copy.deepcopy(dict(variables))
 
 

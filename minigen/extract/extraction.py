@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from minigen.constraint import JsonSchema
-from minigen.constraint.json_schema import StatedSchema
 from minigen.core.errors import MinigenError, RequestError
 from minigen.engine.request import FinishReason, Result, check_number
 from minigen.extract import asking_again
@@ -38,8 +37,6 @@ def extract(
     if chunk_size is not None:
         check_number("chunk_size", chunk_size, int, MIN_CHUNK_SIZE, 2**63)
     constraint = schema if isinstance(schema, JsonSchema) else JsonSchema(schema)
-    if constraint._type is not None:
-        constraint = StatedSchema(constraint._type, **constraint._settings)
     reader = Reader(engine, text, options, progress)
     root = blank(Shape.of(constraint, quote), len(text))
 

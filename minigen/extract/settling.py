@@ -18,10 +18,12 @@ from minigen.extract.amounts import LETTER, TERM, as_json
 from minigen.extract.chunks import Span
 from minigen.extract.nodes import Node, Number, dumps, loads
 from minigen.extract.reader import Reader, Reading
-from minigen.schema.formats import MOMENTS
+from minigen.schema import spellings
+from minigen.schema.formats import DATE
 
 AROUND = 200  # characters on each side of a figure, which may show how the text writes its figures
 FORMS = {"number": "a plain number", "date": "YYYY-MM-DD", "time": "HH:MM:SS", "date-time": "YYYY-MM-DDTHH:MM:SS"}
+MOMENTS = {"date": f"^{DATE}$", "time": f"^{spellings.time(None)}$", "date-time": spellings.datetime(None, True)}
 TRANSLATE = "Translate this into English."
 TRANSLATIONS = {"3,2 miljoner kronor": "3,2 million kronor", "to be confirmed": "to be confirmed"}
 TRANSLATIONS |= {"il 9 giugno 1987": "9 June 1987", "48 zł za": "48 zloty for", "sechzig Gäste": "sixty guests"}

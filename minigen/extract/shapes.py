@@ -15,12 +15,10 @@ from minigen.core.errors import ConstraintError
 from minigen.core.terms import follow
 from minigen.schema.classes import NUMERAL
 from minigen.schema.document import MAPS_OF_SCHEMAS, Document, Place
-from minigen.schema.formats import LOCAL_DATE_TIME, MOMENTS
 
 Json = dict[str, Any]
 MAX_RATING_RANGE = 10
-MOMENT_KINDS = {name: kind for kind, pattern in MOMENTS.items() for name in (kind, pattern)}  # by format or pattern
-MOMENT_KINDS[LOCAL_DATE_TIME] = "date-time"
+MOMENT_KINDS = {kind: kind for kind in ("date", "time", "date-time")}
 UNIONS = {"anyOf", "oneOf"}
 # Under one of these, an object's fields depend on each other, so it cannot be read field by field.
 TIES = {*UNIONS, "if", "not", "enum", "const", "minProperties", "maxProperties", "patternProperties", "propertyNames"}

@@ -14,12 +14,13 @@ from minigen.automata.lazy import Lazy, expansion
 from minigen.automata.limits import within_build_limit
 from minigen.automata.parts import parts_of
 from minigen.automata.texts import NO_TEXT, Text, text_of
-from minigen.core.charset import ranges
+from minigen.core.charset import Charset, ranges
 from minigen.core.errors import ConstraintError
 from minigen.core.job import BaseGuide
 from minigen.core.memo import memo, tabled
 from minigen.core.terms import EMPTY, EPSILON, Chars, Compound, Repeat, Term, Words, derive, first_sets, linear_form
 from minigen.core.vocabulary import Vocabulary
+from minigen.masks.lexemes import WIDE_BYTES
 from minigen.masks.masks import VocabularyIndex, follow_quickly, index_of, set_flags
 from minigen.masks.trie import first_bytes
 from minigen.masks.walks import Stateful
@@ -29,6 +30,7 @@ MIN_PROSE_BYTES = 26
 # The search for the fewest tokens is tried only on a finite set of texts within these limits.
 MAX_EXACT_BYTES, MAX_EXACT_PARTS, MAX_EXACT_STATES = 512, 300, 4000
 MAX_EXACT_SPREAD = 8  # between the counts of a repeat, unless it repeats one character, as an indent does
+MAX_EXACT_WIDTH = 1024  # 8 free characters take a second with Llama 3's vocabulary, and 17 take 30
 # Among distinct values each token takes a search of its own to judge, which came to minutes for 200 strings. With more
 # than this still to write and no token to spare, only the known completion is offered.
 MAX_STATEFUL_BYTES = 100
@@ -214,7 +216,14 @@ def _is_small(term: Term) -> bool:
             parts += [inner for inner in parts_of(part) if not isinstance(inner, Chars | Words)]
         elif not isinstance(part, Chars | Words) and part is not EMPTY:
             return False
-    return True
+    return sum(_width(part.text) for part in parts if isinstance(part, Encoded)) <= MAX_EXACT_WIDTH
+
+
+def _width(text: Term) -> float:
+    """The sizes of the wide classes in a finite set of texts, each counted up to 128. [a-z]{3} has a width of 78."""
+    if isinstance(text, Chars):
+        return min(_count(text.symbols), 128) if _count(text.symbols) >= WIDE_BYTES else 0
+    return sum(map(_width, parts_of(text))) * (text.high if isinstance(text, Repeat) else 1)
 
 
 def _is_stateful(term: Term) -> bool:
@@ -224,10 +233,14 @@ def _is_stateful(term: Term) -> bool:
     return isinstance(term, Stateful) or any(_is_stateful(head) for head, _ in linear_form(term) if head is not term)
 
 
+def _count(symbols: Charset) -> int:
+    return sum(stop - start for start, stop in ranges(symbols))
+
+
 def _is_open_ended(term: Term) -> bool:
     if not isinstance(term, Repeat):
         return False
-    is_padding = sum(stop - start for symbols in first_sets(term) for start, stop in ranges(symbols)) == 1
+    is_padding = sum(map(_count, first_sets(term))) == 1
     return term.high == math.inf or (term.high - term.low > MAX_EXACT_SPREAD and not is_padding)
 
 

@@ -57,6 +57,9 @@ class Loops(Policy):
         return passage._replace(phrase=phrase_run(job.text, start, passage.phrase, before.size))
 
     def after_sample(self, job: BaseJob, snapshot: Snapshot) -> Snapshot | None:
+        is_unguided = self.forcing.guide is None
+        if is_unguided and snapshot.position == job.max_tokens:  # one more sample shows whether the model ends here
+            return snapshot._replace(reason="length")
         if not self._has_run_out(job, snapshot):
             return None
         resumed, end = None, snapshot.size
@@ -74,7 +77,7 @@ class Loops(Policy):
                 if closed := self.forcing.close_at(job, offset, b"]", "closing a loop"):
                     resumed, end = closed, offset
                     break
-        return cut_at(job, end, resumed)
+        return cut_at(job, end, resumed) or (job.last._replace(done=True) if is_unguided else None)
 
     def before_output(self, job: BaseJob) -> int:
         end = job.last.size
@@ -89,7 +92,7 @@ class Loops(Policy):
         if progress_of(snapshot).stage == "thought":
             return snapshot.position >= self.thought_tokens
         room, guide = job.max_tokens - snapshot.position, self.forcing.guide
-        return guide.within(snapshot.state, room) is None if guide else room <= 0
+        return guide.within(snapshot.state, room) is None if guide else room < 0
 
     def _close_passage(self, job: BaseJob, snapshot: Snapshot, offset: int) -> Snapshot | None:
         progress = progress_of(snapshot)

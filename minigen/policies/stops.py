@@ -1,17 +1,43 @@
 """Stop strings end free text. They never cut a thought, a call or a constrained answer."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from minigen.core.job import BaseJob, Policy, Snapshot
+from minigen.core.terms import EMPTY, Term, derive
+from minigen.core.vocabulary import Vocabulary
 from minigen.masks.masks import set_flags
 from minigen.policies.forcing import END, Forcing
 from minigen.policies.tracker import before_any_part, progress_of
 
+MAX_OPENING_BYTES = 12  # of a gap and a thought's first marker
+
+
+class Watch(NamedTuple):
+    thought: Term  # what may still come of a thought at the start of the text; EMPTY once the text is past that
+    start: int = 0  # from where on stop strings count
+
 
 class Stops(Policy):
-    def __init__(self, forcing: Forcing, texts: Sequence[str], tokens: Collection[int]) -> None:
-        """`tokens` are stop strings that have no text, as each is a special token. The job treats them as end ids."""
+    def __init__(
+        self, forcing: Forcing, texts: Sequence[str], tokens: Collection[int], thought: Term, literal: Vocabulary
+    ) -> None:
+        """`tokens` are stop strings that have no text, as each is a special token. The job treats them as end ids.
+
+        A plain request has no stages, and its thought stays in its text. `thought` matches that, in the bytes of
+        `literal`, which has the markers spelled out.
+        """
         self.forcing, self.texts, self.tokens = forcing, [text.encode() for text in texts], tokens
+        self.initial_state, self.literal = Watch(thought), literal
+
+    def next_state(self, job: BaseJob, before: Snapshot, snapshot: Snapshot) -> Watch:
+        thought, start = before.policy_states[Stops]
+        text = b"".join(self.literal.tokens[token] for token in snapshot.written)
+        for index, byte in enumerate(text):
+            if thought.nullable:  # it has been closed
+                start = snapshot.size - len(text[index:])
+            thought = derive(thought, byte)
+        return Watch(thought, start)
 
     def before_sample(self, job: BaseJob, snapshot: Snapshot) -> tuple[bytes, str] | None:
         """They are allowed wherever an end token is. Once the budget has bound, its own mask must decide."""
@@ -22,11 +48,10 @@ class Stops(Policy):
 
     def after_sample(self, job: BaseJob, snapshot: Snapshot) -> Snapshot | None:
         """The answer is closed just before the string, so that its tokens and their logprobs hold only the text."""
-        progress = progress_of(snapshot)
-        if progress.stage != "text":
+        if (start := _watched_from(snapshot)) is None:
             return None
-        new = job.last.size if progress_of(job.last).stage == "text" else progress.start
-        found = [job.text.find(stop, max(new - len(stop) + 1, progress.start)) for stop in self.texts]
+        new = start if _watched_from(job.last) is None else job.last.size
+        found = [job.text.find(stop, max(new - len(stop) + 1, start)) for stop in self.texts]
         if (at := min((at for at in found if at >= 0), default=None)) is None:
             return None
         if closed := self.forcing.close_at(job, at, None, "stop"):
@@ -36,7 +61,14 @@ class Stops(Policy):
         return cut if snapshot.position <= job.max_tokens else None
 
     def before_output(self, job: BaseJob) -> int:
-        progress, size = progress_of(job.last), job.last.size
-        if progress.stage != "text":
-            return size
-        return min(before_any_part(job.text, stop, progress.start, size) for stop in self.texts)
+        if (start := _watched_from(job.last)) is not None:
+            return min(before_any_part(job.text, stop, start, job.last.size) for stop in self.texts)
+        # Whitespace and the start of a marker may yet turn out to be no thought, and to hold a stop string.
+        may_be_prose = job.last.size < MAX_OPENING_BYTES and progress_of(job.last).stage == "text"
+        return 0 if may_be_prose else job.last.size
+
+
+def _watched_from(snapshot: Snapshot) -> int | None:
+    """Where the prose began, if the answer is in prose."""
+    progress, watch = progress_of(snapshot), snapshot.policy_states[Stops]
+    return max(progress.start, watch.start) if progress.stage == "text" and watch.thought is EMPTY else None

@@ -88,11 +88,7 @@ def branches_of(formula: Formula) -> list[Formula]:
 
 def _multiplied(formula: Formula) -> list[Formula]:
     if isinstance(formula, Some):
-        branches = []
-        for are_misfits, run in itertools.groupby(formula.parts, _is_misfit):
-            parts = list(run)
-            branches += [or_(*parts)] if are_misfits else [branch for part in parts for branch in _multiplied(part)]
-        return branches
+        return [branch for part in formula.parts for branch in _multiplied(part)]
     alternatives = [part for part in conjuncts(formula) if isinstance(part, Some)]
     branching = [part for part in alternatives if sum(map(_has_properties, part.parts)) > 1]
     if not 0 < len(branching) <= MAX_BRANCHING_RULES:
@@ -105,11 +101,6 @@ def _multiplied(formula: Formula) -> list[Formula]:
         choices.append(options)
         count *= len(options)
     return [and_(*chosen) for chosen in itertools.product(*choices)]
-
-
-def _is_misfit(formula: Formula) -> bool:
-    """Whether this is one way to fail a `properties`. Those stay together, so that its keys keep their order."""
-    return isinstance(formula, Member) and not formula.at_end and formula.schema is not TRUE
 
 
 def _has_properties(formula: Formula) -> bool:

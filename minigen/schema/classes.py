@@ -1,4 +1,8 @@
-"""The schema of a Python type. Pydantic is imported only here, and only once a caller has passed a type."""
+"""The schema of a Python type. Pydantic is imported only here, and only once a caller has passed a type.
+
+Pydantic's own schema is not what it validates: its `datetime` needs no zone, and its URLs may have any letters. So the
+schema gains two keywords of minigen's own, which are enforced and never shown to a model.
+"""
 
 import json
 import re
@@ -8,14 +12,13 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from minigen.core.errors import ConstraintError
-from minigen.schema.formats import LOCAL_DATE_TIME, MOMENTS
+from minigen.schema import intent, spellings
 
-NUMERAL = "x-numeral"  # a keyword of this module's own: the schema of the number that a string spells
-ONE_ENCODING = r"^(?!-0$)-?\d+(\.\d*[1-9])?$"  # or "1" and "1.0" would become one key
-FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
+OWN_PATTERN = "x-minigen-pattern"  # stands in for the `pattern` beside it, or else for the `format`
+NUMERAL = "x-minigen-number"  # the schema of the number that a string spells
+FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x", re.UNICODE: "u"}
 BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 BOUNDS["multiple_of"] = "multipleOf"
-HOST_AND_PORT = r"([a-z0-9]+(-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(-[a-z0-9]+)*(:\d{1,4})?"
 
 Json = dict[str, Any]
 
@@ -30,13 +33,22 @@ def is_type(schema: Any) -> bool:
     return isinstance(schema, type) or hasattr(schema, "model_json_schema") or bool(is_annotation)
 
 
-def describe(kind: Any, needs_zones: bool) -> Described:
+def shown(schema: Any) -> Any:
+    """A copy for a model to read."""
+
+    def without_own_keywords(members: Json) -> Json:
+        return {key: value for key, value in members.items() if key not in (OWN_PATTERN, NUMERAL)}
+
+    return json.loads(json.dumps(schema), object_hook=without_own_keywords)
+
+
+def describe(kind: Any) -> Described:
     try:
         if hasattr(kind, "model_json_schema") and not hasattr(kind, "__pydantic_validator__"):
             return Described(kind.model_json_schema(), getattr(kind, "model_validate_json", json.loads))
         import pydantic
 
-        generator = _generator(needs_zones)
+        generator = _generator()
         if hasattr(kind, "model_json_schema"):
             return Described(kind.model_json_schema(schema_generator=generator), kind.model_validate_json)
         adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
@@ -44,21 +56,30 @@ def describe(kind: Any, needs_zones: bool) -> Described:
     except Exception as error:
         if isinstance(error, ImportError) and error.name == "pydantic":
             raise ConstraintError(f"to use the type {kind!r:.60} as a schema, run: pip install pydantic") from None
-        raise ConstraintError(f"{kind!r:.60} has no JSON Schema: {error}") from error
+        raise ConstraintError(f"{kind!r:.60} has no JSON Schema that minigen can enforce: {error}") from error
 
 
-def _generator(needs_zones: bool) -> Any:
-    """Pydantic describes some types more loosely than it validates them, so its generator is taught the rest."""
+def _generator() -> Any:
+    """Pydantic's generator, taught what Pydantic validates."""
     from pydantic.json_schema import GenerateJsonSchema
 
     base: Any = GenerateJsonSchema
 
     class Generator(base):
         def generate_inner(self, field: Any) -> Json:
+            self.check_alias(field.get("validation_alias"))
             schema = super().generate_inner(field)
+            if schema.get("format") == "email" and "pattern" not in schema:
+                return schema | {OWN_PATTERN: spellings.EMAIL}
             if schema.get("format") == "ipvanyaddress":
                 return schema | {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]}
             return schema | _bounds(schema)  # around a union or a validator, bounds keep Pydantic's own names
+
+        def check_alias(self, alias: Any) -> None:
+            """A list is an `AliasPath`, or a choice of paths. Pydantic's schema shows only a choice of one step."""
+            has_key = not isinstance(alias, list) or any(isinstance(path, list) and len(path) == 1 for path in alias)
+            if not has_key and not any(map(self._config.config_dict.get, ["populate_by_name", "validate_by_name"])):
+                raise ConstraintError(f"the AliasPath {alias} names no key; set populate_by_name, or nest a model")
 
         def tagged_union_schema(self, field: Any) -> Json:
             schema = super().tagged_union_schema(field)
@@ -66,33 +87,41 @@ def _generator(needs_zones: bool) -> Any:
             return schema | ({"required": [tag]} if tag else {})
 
         def decimal_schema(self, field: Any) -> Json:
-            return _decimal(field)
+            number = {"type": "number"} | _bounds(field)
+            text = {"type": "string", NUMERAL: number}
+            digits = spellings.decimal(field.get("max_digits"), field.get("decimal_places"))
+            return {"anyOf": [form | {OWN_PATTERN: digits} if digits else form for form in (number, text)]}
 
         def uuid_schema(self, field: Any) -> Json:
             version = {"pattern": f"^.{{14}}{field['version']}.{{4}}[89ab]"} if field.get("version") else {}
             return {"type": "string", "allOf": [{"format": "uuid"}]} | version  # the outer format gets replaced
 
         def datetime_schema(self, field: Any) -> Json:
-            if field.get("tz_constraint") == "naive":
-                return {"type": "string", "pattern": LOCAL_DATE_TIME}
-            return self.moment("date-time", field)
+            is_strict = field.get("strict", self._config.strict)
+            return super().datetime_schema(field) | {
+                OWN_PATTERN: spellings.datetime(field.get("tz_constraint"), is_strict)
+            }
 
         def time_schema(self, field: Any) -> Json:
-            return self.moment("time", field)
+            return super().time_schema(field) | {OWN_PATTERN: "^" + spellings.time(field.get("tz_constraint")) + "$"}
 
-        def moment(self, name: str, field: Any) -> Json:
-            has_zone = needs_zones or field.get("tz_constraint") is not None
-            return ({"format": name} if has_zone else {"pattern": MOMENTS[name]}) | {"type": "string"}
+        def timedelta_schema(self, field: Any) -> Json:
+            return {"type": "string", "format": "duration", OWN_PATTERN: spellings.TIMEDELTA}
 
         def url_schema(self, field: Any) -> Json:
-            schemes = "|".join(map(re.escape, field.get("allowed_schemes") or ()))
-            web = {"pattern": f"^({schemes})://{HOST_AND_PORT}([/?#].*)?$"} if "http" in schemes else {}
-            return super().url_schema(field) | web
+            pattern = spellings.url(field.get("allowed_schemes"), field.get("host_required"))
+            return super().url_schema(field) | {OWN_PATTERN: pattern}
 
         def str_schema(self, field: Any) -> Json:
-            pattern = field.get("pattern")
-            flags = "".join(letter for flag, letter in FLAGS.items() if getattr(pattern, "flags", 0) & flag)
-            return super().str_schema(field) | ({"pattern": f"(?{flags}){pattern.pattern}"} if flags else {})
+            """A pattern is for Rust's engine, unless it is compiled or the model asks for Python's."""
+            if (pattern := field.get("pattern")) is None:
+                return super().str_schema(field)
+            if isinstance(pattern, str) and field.get("regex_engine", self._config.regex_engine) != "python-re":
+                intent.refuse_foreign_syntax(pattern, is_rust=True)
+                return super().str_schema(field) | {OWN_PATTERN: f"(?uw){pattern}"}
+            compiled = re.compile(pattern)
+            flags = "".join(letter for flag, letter in FLAGS.items() if compiled.flags & flag)
+            return super().str_schema(field) | {OWN_PATTERN: f"(?a{flags}){compiled.pattern}"}
 
         def chain_schema(self, field: Any) -> Json:
             """A pattern around a union or a validator is a later step of a chain, and Pydantic shows only the first."""
@@ -102,7 +131,8 @@ def _generator(needs_zones: bool) -> Any:
 
         def dict_schema(self, field: Any) -> Json:
             keys = self.as_key(self.generate_inner(field["keys_schema"]), field) if "keys_schema" in field else True
-            return super().dict_schema(field) | ({"propertyNames": keys} if keys is not True else {})
+            any_keys = super().dict_schema({name: value for name, value in field.items() if name != "keys_schema"})
+            return any_keys if keys in (True, {"type": "string"}) else any_keys | {"propertyNames": keys}
 
         def as_key(self, schema: Json, field: Any) -> Json | bool:
             """JSON's keys are strings, which Pydantic parses as the type of a dict's keys."""
@@ -115,7 +145,7 @@ def _generator(needs_zones: bool) -> Any:
                 texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
                 return {"enum": [text for text in texts if _is_key(text, field["keys_schema"])]}
             if schema.get("type") in ("integer", "number"):
-                return {"pattern": ONE_ENCODING, NUMERAL: schema}
+                return {"type": "string", NUMERAL: schema}
             return schema or True
 
     return Generator
@@ -136,19 +166,3 @@ def _bounds(field: Json) -> Json:
     given = {keyword: field.get(name, field.get(keyword)) for name, keyword in BOUNDS.items()}
     bounds = {keyword: bound for keyword, bound in given.items() if isinstance(bound, int | float | Decimal)}
     return {keyword: float(bound) if isinstance(bound, Decimal) else bound for keyword, bound in bounds.items()}
-
-
-def _decimal(field: Json) -> Json:
-    bounds = _bounds(field)
-    digits = field.get("max_digits")
-    places = field.get("decimal_places", None if digits is None else digits // 2)
-    size: dict[str, float] = {} if places is None else {"multipleOf": float(f"1e-{places}")}
-    if digits is not None:
-        size |= {"exclusiveMinimum": -(10 ** (digits - places)), "exclusiveMaximum": 10 ** (digits - places)}
-    number: Json = {"type": "number", "allOf": [bounds, size]}
-    whole = 20 if digits is None else digits - places
-    if whole == 0:
-        number["not"] = {"const": 0}  # Pydantic counts that as a whole digit
-    fraction = "" if places == 0 else rf"(\.\d{{1,{places or 20}}})?"
-    text = {"type": "string", "pattern": rf"^-?\d{{1,{whole}}}{fraction}$"}
-    return {"anyOf": [number, text]} if whole > 0 and not bounds else number  # a pattern cannot hold the bounds

@@ -1,4 +1,4 @@
-"""Terms that compare and divide a decimal number as it is written. They leave its syntax to another term.
+"""Terms that divide a decimal number as it is written. They leave its syntax to another term.
 
 `Remainder` is a DFA with a state for each remainder, so it can be combined and negated like any term. With a factor
 such as 86,400 there are too many states to search for a completion, so `Multiples` works one out by rounding up.
@@ -14,30 +14,12 @@ from minigen.automata.lazy import Hinted
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.memo import memo, tabled
-from minigen.core.terms import ANYTHING, EMPTY, Term, cat, chars, derive, exactly, follow, literals
+from minigen.core.terms import EMPTY, Term, cat, derive, exactly, follow, literals
+from minigen.schema.ranges import DIGIT, NotBefore
 
 MAX_REMAINDERS = 100  # a factor with more is large
 SYMBOLS = "0123456789.-"
-DIGIT = chars(charset.span(48, 57))
 SHAPE = bytes.maketrans(b"123456789", b"0" * 9)  # -12.5 has the shape -00.0
-
-
-class NotBefore(Term):
-    """Texts that do not sort before `text`. With the points lined up, that is how numbers compare."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def step(self, symbol: int) -> Term:
-        if symbol != ord(self.text[0]):
-            return ANYTHING if symbol > ord(self.text[0]) else EMPTY
-        return NotBefore(self.text[1:]) if self.text[1:] else ANYTHING
-
-    def first_sets(self) -> Iterable[Charset]:
-        return charset.of(self.text[0]), charset.span(ord(self.text[0]), ord("9"))
-
-    def __str__(self) -> str:
-        return f"<from {self.text}>"
 
 
 class Remainder(Term):

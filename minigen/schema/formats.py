@@ -7,35 +7,37 @@ matches the second, so only what lies outside that counts as "not this format".
 _DAY_28 = "(0[1-9]|1[0-9]|2[0-8])"
 _MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)"
-_DATE = (
+DATE = (
     rf"({_YEAR}-((0[1-9]|1[0-2])-{_DAY_28}|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
     rf"|(\d\d{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
 )
-_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,12}})?(Z|[+-]{_CLOCK})"
-# Python's types need no time zone, though the formats do.
-_LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,6}})?"
-LOCAL_DATE_TIME = rf"^{_DATE}T{_LOCAL_TIME}$"
-MOMENTS = {"date": f"^{_DATE}$", "time": f"^{_LOCAL_TIME}(Z|[+-]{_CLOCK})?$"}
-MOMENTS["date-time"] = f"^{_DATE}T{MOMENTS['time'][1:]}"
-_N = r"\d{1,6}"
+CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{CLOCK}:[0-5]\d(\.\d{{1,40}})?(Z|[+-]{CLOCK})"
+_N = r"\d{1,40}"
 _HOURS = f"T({_N}H({_N}M({_N}S)?)?|{_N}M({_N}S)?|{_N}S)"
 _DURATION = f"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_HOURS})?|{_HOURS}|{_N}W)"
 
 _ALNUM, _HEX = "[A-Za-z0-9]", "[0-9A-Fa-f]"
 _LABEL = f"{_ALNUM}([A-Za-z0-9-]{{0,61}}{_ALNUM})?"
 _HOSTNAME = rf"(?!(.*\.)?[^.][^.]--)(?=.{{1,253}}\Z){_LABEL}(\.{_LABEL})*"  # "xn--" would promise Punycode
-_ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
-_EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_ALNUM}+(-+{_ALNUM}+)*\.)+[A-Za-z]{_ALNUM}*(-+{_ALNUM}+)*"
+
+
+def email(letters: str) -> str:
+    """`letters` are those of a name. A domain's are any outside ASCII if a name's are, since IDNA is not checked."""
+    atom = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
+    foreign = r"\xa1-\U0010ffff" if letters else ""
+    letter, alnum = f"[A-Za-z{foreign}]", f"[A-Za-z0-9{foreign}]"
+    return rf"{atom}(\.{atom})*@({alnum}+(-+{alnum}+)*\.)+{letter}{alnum}*(-+{alnum}+)*"
+
 
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IPV4 = rf"({_OCTET}\.){{3}}{_OCTET}"
+IPV4 = rf"({_OCTET}\.){{3}}{_OCTET}"
 _GROUP = f"{_HEX}{{1,4}}"
-_LAST_TWO = f"({_GROUP}:{_GROUP}|{_IPV4})"
+_LAST_TWO = f"({_GROUP}:{_GROUP}|{IPV4})"
 # "::" stands for one group or more, so the more groups follow it, the fewer may come before.
 _AFTER_GAP = ["", _GROUP, *(f"({_GROUP}:){{{count}}}{_LAST_TWO}" for count in range(6))]
 _BEFORE_GAP = [*(f"(({_GROUP}:){{0,{count}}}{_GROUP})?" for count in range(6, -1, -1)), ""]
-_IPV6 = "(" + "|".join([f"({_GROUP}:){{6}}{_LAST_TWO}", *map("::".join, zip(_BEFORE_GAP, _AFTER_GAP))]) + ")"
+IPV6 = "(" + "|".join([f"({_GROUP}:){{6}}{_LAST_TWO}", *map("::".join, zip(_BEFORE_GAP, _AFTER_GAP))]) + ")"
 
 
 def _uri(relative: bool, letters: str = "") -> str:
@@ -43,7 +45,7 @@ def _uri(relative: bool, letters: str = "") -> str:
         return f"([A-Za-z0-9._~!$&'()*+,;={letters}{more}-]|%{_HEX}{_HEX})"
 
     path = f"(/{run(':@/')}*)?"
-    authority = rf"//({run(':')}*@)?(\[{_IPV6}\]|{run('')}*)(:\d{{0,5}})?{path}"
+    authority = rf"//({run(':')}*@)?(\[{IPV6}\]|{run('')}*)(:\d{{0,5}})?{path}"
     common = f"{authority}|/({run(':@')}+{path})?|"
     start = f"[A-Za-z][A-Za-z0-9+.-]*:({common}|{run(':@')}+{path})"
     if relative:
@@ -51,9 +53,9 @@ def _uri(relative: bool, letters: str = "") -> str:
     return rf"{start}(\?{run(':@/?')}*)?(#{run(':@/?')}*)?"
 
 
-_IRI_LETTERS = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef"
+_IRI_LETTERS = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U0001fffd\U00020000-\U0002fffd"
 _VARIABLE = r"\w+(\.\w+)*(:[1-9]\d{0,3}|\*)?"
-_TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{_HEX}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
+_TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~{_IRI_LETTERS}]|%{_HEX}{_HEX}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
 _POINTER = "(/([^~/]|~[01])*)*"
 # Regular expressions are not a regular language. This subset has one level of groups and the usual ranges.
 _ESCAPE = r"\\[][(){}.*+?^$|\\/dswDSW]"
@@ -63,16 +65,16 @@ _REGEX = rf"([$^|]|({_SINGLE}|\((\?:)?(\||{_SINGLE}{_TIMES})*\)){_TIMES})*"
 
 _LOOSE_DATE, _LOOSE_TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d.*"
 FORMATS = {
-    "date": (_DATE, _LOOSE_DATE),
+    "date": (DATE, _LOOSE_DATE),
     "time": (_TIME, _LOOSE_TIME),
-    "date-time": (f"{_DATE}T{_TIME}", f"{_LOOSE_DATE}.{_LOOSE_TIME}"),
+    "date-time": (f"{DATE}T{_TIME}", f"{_LOOSE_DATE}.{_LOOSE_TIME}"),
     "duration": (_DURATION, "[+-]?[Pp].*"),
-    "email": (_EMAIL, ".*@.*"),
-    "idn-email": (_EMAIL, ".*@.*"),
+    "email": (email(""), ".*@.*"),
+    "idn-email": (email(_IRI_LETTERS), ".*@.*"),
     "hostname": (_HOSTNAME, "[^ :/@]+"),
     "idn-hostname": (_HOSTNAME, "[^ :/@]+"),
-    "ipv4": (_IPV4, r"\d+(\.\d+){3}"),
-    "ipv6": (_IPV6, ".*:.*:.*"),
+    "ipv4": (IPV4, r"\d+(\.\d+){3}"),
+    "ipv6": (IPV6, ".*:.*:.*"),
     "uuid": (f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", ".{8}(-.{4}){3}-.{12,}"),
     "uri": (_uri(False), ".+:.*"),
     "uri-reference": (_uri(True), "[^ ]*"),
@@ -80,6 +82,6 @@ FORMATS = {
     "iri-reference": (_uri(True, _IRI_LETTERS), "[^ ]*"),
     "uri-template": (_TEMPLATE, ".*"),
     "json-pointer": (_POINTER, _POINTER),
-    "relative-json-pointer": (rf"(0|[1-9]\d?)(#|{_POINTER})", r"\d.*"),
+    "relative-json-pointer": (rf"(0|[1-9]\d*)(#|{_POINTER})", r"\d.*"),
     "regex": (_REGEX, ".*"),
 }

@@ -3,7 +3,8 @@
 A negation is pushed down to the facts, so `allOf`, `anyOf` and `not` never make anything but this one shape.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 from minigen.core.interned import Interned
@@ -150,3 +151,8 @@ def fold(
 
 def without_doubts(formula: Formula) -> Formula:
     return rewrite(formula, lambda fact, _: FALSE if fact is UNKNOWN else None)
+
+
+def subsets(parts: Collection[T]) -> Iterator[tuple[T, ...]]:
+    """The smallest first: (), (a,), (b,), (a, b)."""
+    return (chosen for size in range(len(parts) + 1) for chosen in itertools.combinations(parts, size))

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from minigen.core.errors import ConstraintError
 from minigen.schema.formats import FORMATS
 
 KEYWORDS_ABOUT = {
@@ -61,12 +62,10 @@ def wrapper_key(schema: Any, keywords: set[str]) -> str | None:
     return next((key for key in WRAPPERS if isinstance(schema.get(key), dict | bool)), None)
 
 
-def foreign_class_syntax(pattern: str, of_pydantic: bool) -> str | None:
-    """Syntax in a [class] that other dialects give a meaning, and ECMA-262 would quietly take as plain members."""
-    foreign = r"\[:\^?\w+:\]|&&|--|~~|\[|^$" if of_pydantic else r"\[:\^?\w+:\]|&&"  # Pydantic's dialect is Rust's
+def refuse_foreign_syntax(pattern: str, is_rust: bool) -> None:
+    """That is syntax to which other dialects give a meaning, and which ECMA-262 would quietly take as plain members."""
+    foreign = r"\[:\^?\w+:\]|&&|--|~~|\[|^$" if is_rust else r"\[:\^?\w+:\]|&&"
     for found in BRACKET_CLASS.finditer(pattern):
-        if of_pydantic and found[0] in (r"\<", r"\>"):
-            return found[0]
-        if found[1] is not None and (syntax := re.search(foreign, re.sub(r"\\.", "_", found[1]))):
-            return syntax[0] or found[0]
-    return None
+        is_word_edge = is_rust and found[0] in (r"\<", r"\>")
+        if is_word_edge or (found[1] is not None and re.search(foreign, re.sub(r"\\.", "_", found[1]))):
+            raise ConstraintError(f"{found[0]!r:.40} means different things to different validators; spell it out")

@@ -9,17 +9,19 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from minigen.automata.completions import ANY_BYTES, DEAD
+from minigen.automata.encoding import Encoding
 from minigen.automata.pattern import Approximation, parse_ecma
 from minigen.core.errors import ConstraintError
 from minigen.schema import intent
 from minigen.schema.branches import exactly_one
-from minigen.schema.classes import NUMERAL
+from minigen.schema.classes import NUMERAL, OWN_PATTERN
 from minigen.schema.document import Document, Place
 from minigen.schema.formats import FORMATS
 from minigen.schema.formulas import FALSE, TRUE, UNKNOWN, Constants, Formula, and_, not_, or_
-from minigen.schema.logic import TYPES, Declares, ExactlyOne, Key, Member, Subschema, at_least, every, has
+from minigen.schema.logic import TYPES, Declares, ExactlyOne, Key, Member, Pattern, Subschema, at_least, every, has
 from minigen.schema.numbers import INTEGER, Above, MultipleOf, canonical, to_decimal
-from minigen.schema.strings import Format, MinLength, Numeral, Pattern
+from minigen.schema.strings import Format, MinLength, Numeral, string_term
 from minigen.schema.unique import UNIQUE
 
 MAX_SUBSCHEMAS = 50_000
@@ -41,11 +43,11 @@ EVERYTHING: Formulas = dict.fromkeys(TYPES, TRUE)
 class SchemaReader:
     """One method for each keyword. It gets the keyword's place and its schema's, and returns formulas.
 
-    Unless `literally`, a schema is read as its author means it. `of_pydantic` says that `classes.py` wrote it.
+    Unless `literally`, a schema is read as its author means it.
     """
 
-    def __init__(self, schema: Any, literally: bool, of_pydantic: bool) -> None:
-        self.literally, self.of_pydantic = literally, of_pydantic
+    def __init__(self, schema: Any, literally: bool) -> None:
+        self.literally = literally
         self.document = Document(schema)
         self.draft = self.document.draft or 2020
         self.unique_at: list[Place] = []
@@ -91,9 +93,10 @@ class SchemaReader:
         return subschema.formulas
 
     def _read_keywords(self, schema: Place) -> Formulas:
-        found = []
-        for keyword in _expect(schema, dict, "a schema must be an object or a boolean"):
-            if keyword in KEYWORDS:
+        found, keywords = [], _expect(schema, dict, "a schema must be an object or a boolean")
+        replaced = "pattern" if "pattern" in keywords else "format"
+        for keyword in keywords:
+            if keyword in KEYWORDS and not (keyword == replaced and OWN_PATTERN in keywords):
                 formulas = KEYWORDS[keyword](self, self.document.child(schema, keyword), schema)
                 beside_ref = self.draft < 2019 and "$ref" in schema.value and keyword != "$ref"
                 if beside_ref or self.draft not in KNOWN_IN.get(keyword, [self.draft]):
@@ -193,21 +196,28 @@ class SchemaReader:
             raise place.error("multipleOf must be above 0")
         return _only("number", MultipleOf(to_decimal(place.value)))
 
-    def format(self, place: Place, _: Place) -> Formulas:
-        name = _expect(place, str, "format must be a string")
-        return _only("string", Format(name)) if name in FORMATS else EVERYTHING
+    def format(self, place: Place, schema: Place) -> Formulas:
+        """Zod writes the format "time" beside a pattern that has no zone. Such a format is only an annotation."""
+        if _expect(place, str, "format must be a string") not in FORMATS:
+            return EVERYTHING
+        if "pattern" in schema.value:
+            pattern = self.document.child(schema, "pattern")
+            both = string_term(and_(Format(place.value), self.pattern(pattern.value, pattern)))
+            if ANY_BYTES.inside[Encoding.JSON].search(both) == DEAD:
+                return EVERYTHING
+        return _only("string", Format(place.value))
 
     def pattern(self, source: Any, place: Place) -> Formula:
         try:
             parse_ecma(_text(source, place), Approximation.UNDER)
+            if not self.literally:
+                intent.refuse_foreign_syntax(source, is_rust=False)
         except ConstraintError as error:
             raise place.error(f"pattern: {error}") from None
-        if (self.of_pydantic or not self.literally) and (sign := intent.foreign_class_syntax(source, self.of_pydantic)):
-            raise place.error(f"pattern: {sign!r} means different things to different validators; spell it out")
         return Pattern(source)
 
-    def numeral(self, place: Place, _: Place) -> Formulas:
-        return _only("string", Numeral(self.later(place))) if self.of_pydantic else EVERYTHING
+    def own_pattern(self, place: Place, _: Place) -> Formulas:
+        return EVERYTHING | dict.fromkeys(["string", "number"], self.pattern(place.value, place))
 
     # Arrays
 
@@ -257,15 +267,17 @@ class SchemaReader:
         rule = TRUE if others is TRUE else every(others, unmatched, tuple(named))
         return _only("object", rule if others is FALSE else and_(Declares("additionalProperties", ()), rule))
 
-    def required(self, place: Place, _: Place) -> Formulas:
-        keys = [_text(key.value, key) for key in self.each(place, list).values()]
-        return _only("object", and_(Declares("required", tuple(keys)), *map(has, keys)))
+    def key_names(self, place: Place) -> list[str]:
+        return [_text(key.value, key) for key in self.each(place, list).values()]
 
-    def dependencies(self, place: Place, schema: Place) -> Formulas:
+    def dependencies(self, place: Place, _: Place) -> Formulas:
         rules = []
         for key, child in self.each(place, dict).items():
-            needed = self.required(child, schema) if isinstance(child.value, list) else self.now(child)
-            present = and_(Declares("required", (_text(key, place),)), has(key), needed.get("object", FALSE))
+            if isinstance(child.value, list):
+                needed = _has_all("dependencies", self.key_names(child))
+            else:
+                needed = self.now(child).get("object", FALSE)
+            present = and_(_has_all("dependencies", [_text(key, place)]), needed)
             rules.append(or_(not_(has(key)), present))
         return _only("object", and_(*rules))
 
@@ -286,7 +298,8 @@ KEYWORDS: dict[str, Callable[[SchemaReader, Place, Place], Formulas]] = {
     "minLength": lambda _, place, __: _only("string", MinLength(_count(place))),
     "maxLength": lambda _, place, __: _only("string", not_(MinLength(_count(place) + 1))),
     "pattern": lambda reader, place, _: _only("string", reader.pattern(place.value, place)),
-    NUMERAL: SchemaReader.numeral,
+    OWN_PATTERN: SchemaReader.own_pattern,
+    NUMERAL: lambda reader, place, _: _only("string", Numeral(reader.later(place))),
     "format": SchemaReader.format,
     "prefixItems": SchemaReader.prefix_items,
     "items": SchemaReader.items,
@@ -298,7 +311,7 @@ KEYWORDS: dict[str, Callable[[SchemaReader, Place, Place], Formulas]] = {
     "patternProperties": SchemaReader.pattern_properties,
     "additionalProperties": SchemaReader.other_properties,
     "propertyNames": lambda reader, place, _: _only("object", every(FALSE, not_(reader.later(place)))),
-    "required": SchemaReader.required,
+    "required": lambda reader, place, _: _only("object", _has_all("required", reader.key_names(place))),
     "minProperties": lambda _, place, __: _only("object", at_least(_count(place))),
     "maxProperties": lambda _, place, __: _only("object", not_(at_least(_count(place) + 1))),
     **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], SchemaReader.dependencies),
@@ -340,6 +353,10 @@ def _members(schemas: Mapping[Any, Formula]) -> Formula:
     return and_(*[Member(key, schema, True) for key, schema in schemas.items()])
 
 
+def _has_all(keyword: str, keys: list[str]) -> Formula:
+    return and_(Declares(keyword, tuple(keys)), *map(has, keys))
+
+
 def _one(text: str) -> Formula:
     return Constants(frozenset([text]))
 
@@ -360,8 +377,7 @@ def _constant(value: Any, place: Place) -> Formulas:
     exactly_these = and_(_members(members), every(FALSE, skipped=tuple(members)))
     if isinstance(value, list):
         return {"array": and_(exactly_these, at_least(len(value)))}
-    keys = tuple(_text(key, place) for key in value)
-    return {"object": and_(Declares("properties", keys), exactly_these, *map(has, keys))}
+    return {"object": and_(_has_all("properties", [_text(key, place) for key in value]), exactly_these)}
 
 
 def _expect(place: Place, kind: type, problem: str) -> Any:

@@ -42,6 +42,13 @@ class Subschema(Fact):
         self.has_ref = False
 
 
+class Pattern(Fact):
+    """A regular expression is found in a string, or in a number's text."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+
 class Declares(Fact):
     """Always true. It carries the keys that `keyword` names, in order, and vanishes under negation."""
 
@@ -137,19 +144,6 @@ class Case(NamedTuple):
 def keys_in(formula: Formula) -> frozenset[Key]:
     """The keys that a formula speaks of. None among them means that it may speak of any."""
     return frozenset(fact.key if isinstance(fact, Member) else None for fact, _ in facts(formula))
-
-
-def without_member(rules: Formula, key: Key) -> Formula:
-    """What is left of the rules once it is known that this key does not come."""
-    return and_(*[_absent(rule, key) if key in keys_in(rule) else rule for rule in conjuncts(rules)])
-
-
-@memo
-def _absent(rule: Formula, key: Key) -> Formula:
-    def verdict(fact: Fact, _: bool) -> Formula | None:
-        return signed(TRUE, fact.at_end) if isinstance(fact, Member) and fact.key == key else None
-
-    return rewrite(rule, verdict)
 
 
 def outcomes(start: Case, key: Key, key_fits: frozenset[Formula], disjoint: bool) -> list[Case]:

@@ -3,6 +3,9 @@
 A number must be valid as the decimal that was written and also as the double that a parser makes of it. Rounding
 keeps order, so inclusive bounds are safe as they are, and an exclusive one moves to the next double. Where
 rounding could change a verdict in any other way, a fraction is held to the 15 digits that a double preserves.
+
+A formula of bounds is a set of ranges, whose numbers may have an exponent. A divisor or a negated constant is checked
+on the plain digits, so it allows none.
 """
 
 import itertools
@@ -12,18 +15,34 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from minigen.automata.boolean import all_of, negate, only_listed
-from minigen.automata.pattern import parse_python
+from minigen.automata.pattern import Approximation, parse_ecma, parse_python
 from minigen.core.memo import memo
-from minigen.core.terms import ANYTHING, EMPTY, EPSILON, Term, any_of, cat, literals, repeat
-from minigen.schema.digits import DIGIT, Multiples, NotBefore, common_multiple, is_large, long_division
-from minigen.schema.formulas import FALSE, TRUE, Constants, Fact, Formula, conjuncts, facts, fold, rewrite
+from minigen.core.terms import ANYTHING, EMPTY, Term, any_of, literals
+from minigen.schema.digits import Multiples, common_multiple, is_large, long_division
+from minigen.schema.formulas import (
+    FALSE,
+    TRUE,
+    Constants,
+    Fact,
+    Formula,
+    and_,
+    conjuncts,
+    facts,
+    fold,
+    rewrite,
+    subsets,
+)
+from minigen.schema.logic import Pattern
+from minigen.schema.ranges import all_encodings, between, beyond
 
-MAX_DIGITS = 20  # on each side of the point, unless the schema's own numbers need more
+MAX_DIGITS = 40  # on each side of the point, unless the schema's own numbers need more
 MAX_DIVISOR_CASES = 32
+LARGEST = Decimal(repr(sys.float_info.max))
 
-MINUS, POINT, ZERO = literals("-"), literals("."), literals("0")
-UNSIGNED = cat(DIGIT, ANYTHING)
-FREE_NUMBER = parse_python(r"-?(0|[1-9]\d{0,19})(\.\d{1,20})?([eE][+-]?\d\d?)?")
+Ranges = list[tuple[Decimal, Decimal]]  # the lowest and the highest number of each
+
+FRACTION, EXPONENT = rf"\.\d{{1,{MAX_DIGITS}}}", r"[eE](?s:.*)"
+FLOAT = parse_python(rf"(0|[1-9]\d{{0,{MAX_DIGITS - 1}}})({FRACTION}({EXPONENT})?|{EXPONENT})")
 WHOLE = parse_python(r"-?\d+")
 SURVIVES_ROUNDING = parse_python(r"-?(\d+|0\.0*\d{1,15}|[\d.]{1,16})")
 
@@ -58,19 +77,44 @@ def canonical(number: float) -> str:
     return f"{to_decimal(number):f}"
 
 
-def all_encodings(text: str) -> Term:
-    """Every way to write a canonical number without an exponent."""
-    zeros = repeat(ZERO) if "." in text else repeat(cat(POINT, repeat(ZERO, 1)), 0, 1)
-    return cat(literals("0", "-0") if text == "0" else literals(text), zeros)
-
-
 @memo
 def number_term(formula: Formula, distinct: bool) -> Term:
     """The numbers that satisfy a formula. If they must be `distinct`, rounding may not make two of them equal."""
     if formula is FALSE:
         return EMPTY
-    if formula is TRUE and not distinct:
-        return FREE_NUMBER
+    if distinct:
+        return _without_exponent(formula, distinct)
+    ranges = fold(formula, _ranges, _intersection, lambda *options: sum(options, []))
+    patterns = [_narrow(fact, holds) for fact, holds in facts(formula) if isinstance(fact, Pattern)]
+    floats = all_of(any_of(*[between(low, high, FLOAT) for low, high in ranges]), *patterns)
+    if all(isinstance(fact, Above) for fact, _ in facts(formula)):  # then `floats` has every fraction already
+        formula = and_(formula, INTEGER)
+    return any_of(_without_exponent(formula, distinct), floats)
+
+
+def _ranges(fact: Fact, holds: bool) -> Ranges:
+    """Where a fact is known to hold, or to fail, for a number that a parser reads as a double."""
+    if isinstance(fact, Above):
+        bound = float(fact.bound)
+        is_exact = bound == fact.bound and Decimal(repr(bound)) == Decimal(repr(fact.bound))  # a long integer is not
+        if fact.strict == holds or not is_exact:
+            bound = math.nextafter(bound, math.inf if holds else -math.inf)
+        return [(Decimal(repr(bound)), LARGEST) if holds else (-LARGEST, Decimal(repr(bound)))]
+    if isinstance(fact, Constants) and holds:  # those that `json.dumps` writes with an exponent
+        written = [repr(float(text)) for text in sorted(fact.texts) if canonical(float(text)) == text]
+        return [(Decimal(text), Decimal(text)) for text in written if "e" in text]
+    return [(-LARGEST, LARGEST)] if isinstance(fact, Pattern) else []
+
+
+def _intersection(*parts: Ranges) -> Ranges:
+    common = [(-LARGEST, LARGEST)]
+    for part in parts:
+        overlaps = {(max(low, start), min(high, end)) for low, high in common for start, end in part}
+        common = sorted((low, high) for low, high in overlaps if low <= high)
+    return common
+
+
+def _without_exponent(formula: Formula, distinct: bool) -> Term:
     if any(isinstance(part, Constants) for part in conjuncts(formula)):
         return only_listed(fold(formula, _narrow, all_of, any_of))
     syntax = all_of(_syntax(formula), SURVIVES_ROUNDING if distinct else ANYTHING)
@@ -82,8 +126,7 @@ def number_term(formula: Formula, distinct: bool) -> Term:
     # Too many remainders to search. Split by which factors divide the number, and leave each case to arithmetic.
     demanded = [fact for fact in conjuncts(formula) if isinstance(fact, MultipleOf)]
     undecided = dict.fromkeys(fact for fact, _ in divisors if fact not in demanded)
-    subsets = (chosen for size in range(len(undecided) + 1) for chosen in itertools.combinations(undecided, size))
-    cases = ([*demanded, *chosen] for chosen in itertools.islice(subsets, MAX_DIVISOR_CASES))
+    cases = ([*demanded, *chosen] for chosen in itertools.islice(subsets(undecided), MAX_DIVISOR_CASES))
     return any_of(*(_divided_by(case, formula, syntax) for case in cases))
 
 
@@ -114,8 +157,7 @@ def _syntax(formula: Formula) -> Term:
     syntax = _parse(rf"-?(0|[1-9]\d{{0,{digits - 1}}})" + fractions)
     if digits <= sys.float_info.max_10_exp:
         return syntax
-    largest = Decimal(sys.float_info.max)
-    return all_of(syntax, _beyond(largest, False), _beyond(largest.copy_negate(), True))
+    return all_of(syntax, beyond(LARGEST, False), beyond(-LARGEST, True))
 
 
 _parse = memo(parse_python)
@@ -131,7 +173,9 @@ def _numbers_in(fact: Fact, holds: bool) -> Iterable[str]:
 
 def _narrow(fact: Fact, holds: bool) -> Term:
     if isinstance(fact, Above):
-        return _beyond(_safe_bound(fact, holds), holds)
+        return beyond(_safe_bound(fact, holds), holds)
+    if isinstance(fact, Pattern) and holds:
+        return parse_ecma(fact.source, Approximation.UNDER)
     if isinstance(fact, Constants) and holds:
         return literals(*fact.texts, *[text + ".0" for text in fact.texts if "." not in text and len(text) < 15])
     if fact is INTEGER and holds:
@@ -154,16 +198,3 @@ def _safe_bound(fact: Above, upward: bool) -> Decimal:
         return Decimal(int(fact.bound) * 2)
     # A large double's shortest form is not its exact value; validators may compare with either.
     return (max if upward else min)(to_decimal(bound), Decimal(repr(bound).removesuffix(".0")))
-
-
-@memo
-def _beyond(bound: Decimal, upward: bool) -> Term:
-    """Numbers that are at least `bound` if `upward`, and otherwise at most `bound`."""
-    text = f"{bound.copy_abs():f}"
-    digits = len(text.partition(".")[0])
-    same_digits = cat(repeat(DIGIT, digits, digits), any_of(EPSILON, cat(POINT, ANYTHING)))
-    larger = any_of(cat(repeat(DIGIT, digits + 1, digits + 1), ANYTHING), all_of(same_digits, NotBefore(text)))
-    smaller = all_of(UNSIGNED, any_of(negate(larger), all_encodings(text)))
-    if upward:
-        return any_of(UNSIGNED, cat(MINUS, smaller)) if bound < 0 else larger if bound else UNSIGNED
-    return cat(MINUS, larger) if bound < 0 else any_of(cat(MINUS, UNSIGNED), smaller)

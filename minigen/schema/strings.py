@@ -8,13 +8,8 @@ from minigen.core.memo import tabled
 from minigen.core.terms import EMPTY, Term, any_of, literals
 from minigen.schema.formats import FORMATS
 from minigen.schema.formulas import Constants, Fact, Formula, fold
-from minigen.schema.logic import view
+from minigen.schema.logic import Pattern, view
 from minigen.schema.numbers import number_term
-
-
-class Pattern(Fact):
-    def __init__(self, source: str) -> None:
-        self.source = source
 
 
 class MinLength(Fact):
@@ -28,7 +23,7 @@ class Format(Fact):
 
 
 class Numeral(Fact):
-    """The string spells a number that fits `schema`, as a key of a `dict[int, ...]` does."""
+    """The string spells a number that fits `schema`, as a `Decimal` or a key of a `dict[int, ...]` does."""
 
     def __init__(self, schema: Formula) -> None:
         self.schema = schema
@@ -51,7 +46,7 @@ def _narrow(fact: Fact, holds: bool) -> Term:
         case Format():
             term = _format(fact.name, holds)
         case Numeral():
-            term = number_term(view(fact.schema, "number"), True)
+            term = number_term(view(fact.schema, "number"), False)
         case _:
             return EMPTY  # what is unknown is never relied on
     return term if holds else negate(term)

@@ -41,7 +41,8 @@ from minigen.masks.trie import Trie, first_bytes
 from minigen.masks.walks import Stateful, Walker
 from minigen.schema.formulas import FALSE, TRUE, Fact, Formula, and_, facts, not_, rewrite
 from minigen.schema.logic import at_least
-from minigen.schema.numbers import all_encodings, canonical
+from minigen.schema.numbers import canonical
+from minigen.schema.ranges import all_encodings
 
 MAX_DISTINCT_VALUES = 256  # that a schema demands; each of them is weighed against all the others
 MAX_UNIQUE_DEPTH = 16  # unique arrays nested deeper than this hold one item at most

@@ -5,19 +5,32 @@ formula that the remaining members must satisfy, so counts, dependencies and alt
 own. Expanding one costs time in the number of keys that may come next.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from minigen.automata.boolean import as_length
+from minigen.automata.boolean import Complement
+from minigen.automata.counts import leaves
 from minigen.automata.encoding import QUOTE, Encoding, encoded
-from minigen.automata.lazy import Lazy
+from minigen.automata.lazy import Hinted, Lazy
 from minigen.automata.pattern import parse_python
 from minigen.core.interned import Interned
 from minigen.core.memo import memo, tabled
-from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, exactly, follow, literals, repeat
+from minigen.core.terms import EMPTY, EPSILON, Chars, Term, any_of, cat, exactly, follow, literals, repeat
 from minigen.schema import intent, unique
-from minigen.schema.formulas import FALSE, TRUE, Formula, conjuncts, facts, fold, without_doubts
-from minigen.schema.layout import KeyFits, Layout, array_layout, demanded, object_layouts, wants_only_more
+from minigen.schema.formulas import FALSE, TRUE, Formula, and_, conjuncts, facts, fold, without_doubts
+from minigen.schema.layout import (
+    KeyFits,
+    Keys,
+    Layout,
+    NextKey,
+    array_layout,
+    demanded,
+    first_of,
+    helps,
+    object_layouts,
+    wants_only_more,
+)
 from minigen.schema.logic import TYPES, AtLeast, Case, Declares, Key, Member, Subschema, view
 from minigen.schema.numbers import number_term
 from minigen.schema.strings import string_term
@@ -28,8 +41,7 @@ SHALLOW_TRIES = (2, 8)
 SHALLOW_FROM_DEPTH = 3
 
 FLEXIBLE_SPACE = parse_python(r"| |\n( {0,32}|\t{0,8})")
-COMMA, COLON, OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = (exactly(bytes([byte])) for byte in b",:[]{}")
-NEXT_KEY = exactly(b',"')
+COMMA, COLON, CLOSE_ARRAY, CLOSE_OBJECT, NEXT_KEY = map(literals, [",", ":", "]", "}", ',"'])
 NO_TESTS: KeyFits = frozenset()
 
 
@@ -39,7 +51,7 @@ class Options(NamedTuple):
     max_depth: int = MAX_NESTING
     depth: int = 0  # how many arrays and objects are around a value
     unique_depth: int = 0  # and how many of them are unique arrays
-    any_order: bool = False  # whether the keys of this object, but of none inside it, may come in any order
+    any_order: bool = False  # whether required keys, too, may come in any order
 
 
 @memo
@@ -73,8 +85,15 @@ def _scalars(null: Formula, boolean: Formula, number: Formula, string: Formula, 
     booleans = [word for word in ("true", "false") if follow(string_term(boolean), word.encode()).nullable]
     return any_of(
         encoded(number_term(number, is_distinct), Encoding.UTF8),
-        cat(QUOTE, encoded(text, Encoding.JSON_ANY_ESCAPE if as_length(text) else Encoding.JSON)),
+        cat(QUOTE, encoded(text, Encoding.JSON_ANY_ESCAPE if _has_wide_class(text) else Encoding.JSON)),
         literals(*booleans, *(["null"] if without_doubts(null) is TRUE else [])),
+    )
+
+
+def _has_wide_class(text: Term) -> bool:
+    r"""Whether a string is open to letters outside ASCII, which a model may well write as \u00fc."""
+    return any(
+        isinstance(leaf, Complement) or (isinstance(leaf, Chars) and leaf.symbols[-1] > 128) for leaf in leaves(text)
     )
 
 
@@ -87,22 +106,20 @@ class Value(Lazy):
         self.schema, self.scalars, self.array, self.object, self.options = schema, scalars, array, object_, options
 
     def __str__(self) -> str:
-        return "<object>" if self.array is FALSE else "<array>" if self.object is FALSE else "<value>"
+        if self.array is FALSE:
+            return "<object>"
+        return "<array>" if self.object is FALSE else "<value>"
 
     def expand(self) -> Term:
-        inside = self.options._replace(depth=self.options.depth + 1, any_order=False)
-        containers = []
+        inside = self.options._replace(depth=self.options.depth + 1)
+        containers: list[Members] = []
         for rules, is_unique in unique.array_kinds(without_doubts(self.array), inside.unique_depth):
-            if layout := array_layout(rules):
+            if rules is not FALSE:
                 options = inside._replace(unique_depth=inside.unique_depth + is_unique)
-                items = (UniqueItems if is_unique else Items)(layout, 0, layout.first_rules, EMPTY, options)
-                containers.append(cat(OPEN_ARRAY, items.or_close(is_first=True)))
-        for layout in object_layouts(self.object, inside.extra_keys):
-            properties: Properties | Arguments = Properties(layout, 0, layout.first_rules, EMPTY, inside)
-            if self.options.any_order and layout.has_independent_keys():
-                properties = Arguments(layout, tuple(range(layout.declared)), inside)
-            containers.append(cat(OPEN_OBJECT, properties.or_close(is_first=True)))
-        return any_of(self.scalars, *containers)
+                containers.append((UniqueItems if is_unique else Items).first(array_layout(rules), options))
+        for layout in object_layouts(self.object, inside.extra_keys, inside.any_order):
+            containers.append(Properties.first(layout, inside))
+        return any_of(self.scalars, *[cat(literals(each.brackets[0]), each.or_close(" ")) for each in containers])
 
     def attempts(self) -> Iterator[Term]:
         options = self.options
@@ -127,27 +144,24 @@ def _allows_no_members(formula: Formula) -> bool:
 
 
 class Members(Lazy):
-    """One or more members, from `position` in the layout on, and the closing bracket.
+    """One or more members with the keys that are `left`, and the closing bracket.
 
-    They must satisfy `rules` and what the layout holds for later. `taken` encodes what may not repeat.
+    They must satisfy `rules`, and the rules that still wait in the layout. `taken` encodes what may not repeat.
     """
 
     min_length = 2
-    closer: str
+    brackets: str
     opener = ""  # what each member starts with, which is left to the punctuation before it
 
-    def __init__(self, layout: Layout, position: int, rules: Formula, taken: Term, options: Options) -> None:
-        self.layout, self.position, self.rules, self.taken, self.options = layout, position, rules, taken, options
-        self.may_end = layout.may_end(position, rules)
+    def __init__(self, layout: Layout, left: Keys, rules: Formula, taken: Term, options: Options) -> None:
+        self.layout, self.left, self.rules, self.taken, self.options = layout, left, rules, taken, options
+        self.may_end = layout.may_end(left, rules)
         if not self.may_end:
             self.max_dead_ends = MAX_DEAD_ENDS
 
-    def __str__(self) -> str:
-        return (
-            "<items>]"
-            if self.closer == "]"
-            else f"<{', '.join(map(str, self.layout.keys[self.position :][:3])) or 'keys'}>}}"
-        )
+    @classmethod
+    def first(cls, layout: Layout, options: Options) -> "Members":
+        return cls(layout, layout.everything, layout.first_rules, EMPTY, options)
 
     def attempts(self) -> Iterable[Term]:
         return super().attempts() if self.may_end else self.helpful()
@@ -156,17 +170,9 @@ class Members(Lazy):
         """Each way to go on whose next member brings the end nearer."""
         raise NotImplementedError
 
-    def or_close(self, is_first: bool = False) -> Term:
-        more = cat(_marks((" " if is_first else " , ") + self.opener, self.options.space), self)
-        return any_of(_marks(" " + self.closer, self.options.space), more) if self.may_end else more
-
-    def then(self, position: int, rules: Formula, taken: Term) -> Term:
-        """What follows a member."""
-        return type(self)(self.layout, position, rules, taken, self.options).or_close()
-
-
-def _meets_a_need(before: Formula, after: Formula) -> bool:
-    return any(holds and (fact, holds) not in facts(after) for fact, holds in facts(before))
+    def or_close(self, separator: str = " , ") -> Term:
+        more = cat(_marks(separator + self.opener, self.options.space), self)
+        return any_of(_marks(" " + self.brackets[1], self.options.space), more) if self.may_end else more
 
 
 def _easiest_first(cases: list[Case]) -> list[Case]:
@@ -174,7 +180,10 @@ def _easiest_first(cases: list[Case]) -> list[Case]:
 
 
 class Items(Members):
-    closer = "]"
+    brackets = "[]"
+
+    def __str__(self) -> str:
+        return "<items>]"
 
     def expand(self) -> Term:
         return any_of(*map(self.starting_with, self.cases()))
@@ -182,25 +191,26 @@ class Items(Members):
     def helpful(self) -> Iterator[Term]:
         if demand := self.demand():
             yield self.all_demanded(demand)
-        cases = [case for case in self.cases() if self.is_in_prefix() or _meets_a_need(self.rules, case.rest)]
-        if self.layout.is_crowded:
-            yield from map(self.starting_with, _easiest_first(cases))
-        else:
-            yield any_of(*map(self.starting_with, cases))  # there are few, so take the best rather than the first
+        cases = [case for case in self.cases() if self.is_in_prefix() or helps(case, self.rules)]
+        yield from map(self.starting_with, _easiest_first(cases))
 
     def is_in_prefix(self) -> bool:
-        return self.position < len(self.layout.keys)
+        return self.left != self.layout.others
+
+    def index(self) -> NextKey:
+        """Past the prefix all items are alike, as free keys are, and share their states."""
+        return first_of(self.left) if self.is_in_prefix() else NO_TESTS
 
     def cases(self) -> list[Case]:
-        if self.is_in_prefix():
-            return self.layout.named_cases(self.position, self.rules)
-        return self.layout.free_cases(NO_TESTS, self.rules)
-
-    def next_position(self) -> int:
-        return min(self.position + 1, len(self.layout.keys))  # past the prefix all items are alike, and share states
+        return self.layout.cases(self.index(), self.left, self.rules)
 
     def starting_with(self, case: Case) -> Term:
-        return cat(value_term(case.value, self.options), self.then(self.next_position(), case.rest, EMPTY))
+        return cat(value_term(case.value, self.options), self.then(case.rest, EMPTY))
+
+    def then(self, rules: Formula, taken: Term) -> Term:
+        """What follows an item."""
+        left = self.layout.without(self.index(), self.left)
+        return type(self)(self.layout, left, rules, taken, self.options).or_close()
 
     def demand(self) -> unique.Demand | None:
         if self.is_in_prefix() or len(self.cases()) != 1 or not wants_only_more(self.rules):
@@ -209,9 +219,8 @@ class Items(Members):
         return unique.Demand(demanded(self.rules), value, self.taken, COMMA, CLOSE_ARRAY)
 
     def all_demanded(self, demand: unique.Demand) -> Term:
-        return cat(
-            repeat(cat(demand.value, demand.between), demand.values - 1, demand.values - 1), demand.value, demand.end
-        )
+        all_but_one = repeat(cat(demand.value, demand.between), demand.values - 1, demand.values - 1)
+        return cat(all_but_one, demand.value, demand.end)
 
 
 class UniqueItems(Items):
@@ -235,138 +244,130 @@ class AfterItem(metaclass=Interned):
         self.items, self.rules, self.taken = items, rules, items.taken
 
     def given(self, taken: Term) -> Term:
-        return self.items.then(self.items.next_position(), self.rules, taken)
+        return self.items.then(self.rules, taken)
 
     def demand(self) -> unique.Demand | None:
         return self.items.demand()
 
 
 class Properties(Members):
-    closer, opener = "}", '"'
+    brackets, opener = "{}", '"'
+
+    def __str__(self) -> str:
+        offered = self.layout.offered(self.left, self.rules)
+        names = (str(self.layout.keys[key]) for key in offered if isinstance(key, int))
+        return f"<{', '.join(itertools.islice(names, 3)) or 'keys'}>}}"
 
     def expand(self) -> Term:
-        return any_of(*self.keys(only_helpful=False))
+        keys = self.layout.offered(self.left, self.rules)
+        return any_of(*[self.starting_with(key) for key in keys if self.layout.cases(key, self.left, self.rules)])
 
-    def helpful(self) -> Iterator[Term]:
-        unique.check_demand(demanded(self.rules) - (len(self.layout.keys) - self.position))
-        return self.keys(only_helpful=True)
+    def starting_with(self, key: NextKey) -> Term:
+        after = AfterKey(self, key)
+        return (
+            cat(_key(self.layout.keys[key]), after)
+            if isinstance(key, int)
+            else unique.distinct(*after.free_key(), after)
+        )
 
-    def keys(self, only_helpful: bool) -> Iterator[Term]:
-        """Each key with all after it. The last comes first: it skips the most, for the shortest completion."""
-        layout, size = self.layout, len(self.layout.keys)
-        is_closed = not layout.key_classes()
-        for position, rules in reversed(list(layout.reachable(self.position, self.rules))):
-            if position == size:
-                yield from self.free_keys(rules, only_helpful)
-                is_closed = not any(layout.free_cases(fits, rules) for fits in layout.key_classes())
-            elif position >= layout.declared and self.may_end:
-                continue
-            elif not (is_closed and demanded(rules) > size - position) and layout.named_cases(position, rules):
-                after = AfterKey(layout, position, None, rules, EMPTY, self.options)
-                yield cat(_key(layout.keys[position]), after)
-
-    def free_keys(self, rules: Formula, only_helpful: bool) -> Iterator[Term]:
-        layout = self.layout
-        for fits in layout.key_classes():
-            cases = layout.free_cases(fits, rules)
-            if any(not only_helpful or _meets_a_need(rules, case.rest) for case in cases):
-                after = AfterKey(layout, len(layout.keys), fits, rules, self.taken, self.options)
-                yield unique.distinct(*after.free_key(), after)
-
-
-class Arguments(Lazy):
-    """One or more of the named keys that are `left`, in any order, and then all that may follow them.
-
-    A model that writes a call's arguments in its own order would otherwise lose those that it has passed over.
-    """
-
-    min_length = 2
-
-    def __init__(self, layout: Layout, left: tuple[int, ...], options: Options) -> None:
-        self.layout, self.left, self.options = layout, left, options
-        self.required = [position for position in left if layout.keys[position] in layout.firm.required]
-
-    def expand(self) -> Term:
-        return any_of(*map(self.starting_with, self.left))
-
-    def attempts(self) -> Iterator[Term]:
-        return map(self.starting_with, self.required[:1] or self.left)
-
-    def starting_with(self, position: int) -> Term:
-        cases = self.layout.named_cases(position, self.layout.first_rules)
-        value = any_of(*[value_term(case.value, self.options) for case in cases])
-        rest = Arguments(self.layout, tuple(other for other in self.left if other != position), self.options)
-        return cat(_key(self.layout.keys[position]), _marks(" : ", self.options.space), value, rest.or_close())
-
-    def or_close(self, is_first: bool = False) -> Term:
-        layout = self.layout
-        more = cat(_marks(' "' if is_first else ' , "', self.options.space), self) if self.left else EMPTY
-        free_keys = Properties(layout, len(layout.keys), layout.first_rules, EMPTY, self.options)
-        return more if self.required else any_of(free_keys.or_close(is_first), more)
+    def helpful(self, skipped: Keys = 0) -> Iterator[Term]:
+        """Once a key has been tried, every object that has it has been. So the later attempts skip that key."""
+        layout, left, rules = self.layout, self.left, self.rules
+        free_keys_needed = demanded(rules) - (left & ~skipped & ~layout.others).bit_count()
+        unique.check_demand(free_keys_needed)
+        if free_keys_needed > 0 and not any(layout.cases(key, left, rules) for key in layout.key_classes):
+            return
+        for key in layout.helpful(left, rules):
+            if not isinstance(key, int):
+                yield self.starting_with(key)
+            elif not skipped >> key & 1:
+                yield from (cat(_key(layout.keys[key]), rest) for rest in AfterKey(self, key).attempts(skipped))
+                skipped |= 1 << key
 
 
 class AfterKey(Lazy):
-    """The colon, the value and all after it. A free key has the tests that it `fits`, and a named key None."""
+    """The colon, the value and all that follows, where `key` is the first of these properties."""
 
     min_length = 3
+    max_dead_ends = MAX_DEAD_ENDS
     is_key = True
 
-    def __init__(
-        self, layout: Layout, position: int, fits: KeyFits | None, rules: Formula, taken: Term, options: Options
-    ) -> None:
-        self.layout, self.position, self.fits = layout, position, fits
-        self.rules, self.taken, self.options = rules, taken, options
-        self.max_dead_ends = MAX_DEAD_ENDS
-        self.is_boundless = layout.free_keys is TRUE and not layout.key_tests
+    def __init__(self, properties: Properties, key: NextKey) -> None:
+        self.properties, self.key = properties, key
+        self.layout, self.taken, self.options = properties.layout, properties.taken, properties.options
 
     def __str__(self) -> str:
         return ":<value>…}"
 
+    @property
+    def is_boundless(self) -> bool:
+        return self.layout.free_keys is TRUE and not self.layout.key_tests
+
     def cases(self) -> list[Case]:
-        if self.fits is None:
-            return self.layout.named_cases(self.position, self.rules)
-        return self.layout.free_cases(self.fits, self.rules)
+        return self.layout.cases(self.key, self.properties.left, self.properties.rules)
+
+    def left(self) -> Keys:
+        return self.layout.without(self.key, self.properties.left)
 
     def expand(self) -> Term:
-        options = [cat(self.value(case), self.members(case).or_close()) for case in self.cases()]
+        options = []
+        for value, rules in self.cases():
+            rest = Properties(self.layout, self.left(), rules, self.taken, self.options)
+            options.append(cat(value_term(value, self.options), rest.or_close()))
         return cat(_marks(" : ", self.options.space), any_of(*options))
 
-    def attempts(self) -> Iterator[Term]:
-        """Every key's completion is needed, and few keys are ever written. So these leave out all that is optional."""
-        if self.layout.is_crowded:
-            yield from map(self.bare, _easiest_first(self.cases()))
-        else:
-            yield any_of(*map(self.bare, self.cases()))
-
-    def bare(self, case: Case) -> Term:
-        if self.layout.may_end(self.next_position(), case.rest):
-            return cat(COLON, self.value(case), CLOSE_OBJECT)
-        return cat(COLON, self.value(case), NEXT_KEY, self.members(case))
-
-    def value(self, case: Case) -> Term:
-        return value_term(case.value, self.options)
-
-    def next_position(self) -> int:
-        return min(self.position + 1, len(self.layout.keys))
-
-    def members(self, case: Case) -> Members:
-        return Properties(self.layout, self.next_position(), case.rest, self.taken, self.options)
+    def attempts(self, skipped: Keys = 0) -> Iterator[Term]:
+        """Every key that is offered needs a completion. These leave out all that is optional, so most share theirs."""
+        left, taken = self.left() & self.layout.useful, self.taken if self.layout.wants_members else EMPTY
+        for value, rules in _easiest_first(self.cases()):
+            rest = Missing(Properties(self.layout, left, rules, taken, self.options), skipped)
+            yield cat(COLON, value_term(value, self.options), rest)
 
     def free_key(self) -> tuple[Term, Term]:
         """What the key before this may be, and what it may not."""
-        keys = string_term(self.layout.key_classes()[self.fits or NO_TESTS])
+        assert not isinstance(self.key, int)
+        keys = string_term(self.layout.key_classes[self.key])
         return encoded(keys, Encoding.JSON), unique.either(_named_keys(self.layout), self.taken)
 
     def given(self, taken: Term) -> Term:
-        if taken is self.taken:
-            return self
-        return AfterKey(self.layout, self.position, self.fits, self.rules, taken, self.options)
+        before = self.properties
+        return AfterKey(Properties(self.layout, before.left, before.rules, taken, self.options), self.key)
 
     def demand(self) -> unique.Demand | None:
-        if len(self.cases()) != 1 or not wants_only_more(self.rules):
+        rules = self.properties.rules
+        if self.left() & self.layout.required or len(self.cases()) != 1 or not wants_only_more(rules):
             return None
-        value = cat(COLON, self.value(self.cases()[0]))
-        return unique.Demand(demanded(self.rules), *self.free_key(), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT))
+        value = cat(COLON, value_term(self.cases()[0].value, self.options))
+        return unique.Demand(demanded(rules), *self.free_key(), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT))
+
+
+class Missing(Hinted):
+    """Those of the properties that an object cannot end without, each after its comma. Only completions use this.
+
+    Where it can, it cuts the keys in two and completes each part alone. So the completions after two different keys
+    share all but a few parts, and a mask that offers n keys costs n log n. The part with the free keys has the brace.
+    """
+
+    max_dead_ends = MAX_DEAD_ENDS
+
+    def __init__(self, properties: Properties, skipped: Keys) -> None:
+        self.properties, self.skipped = properties, skipped
+
+    def attempts(self) -> Iterable[Term]:
+        layout, left = self.properties.layout, self.properties.left
+        if self.properties.may_end:
+            return [CLOSE_OBJECT if left & layout.others else EPSILON]
+        for later in layout.cuts:
+            if left & later and left & ~later:
+                return [cat(self._among(~later), self._among(later))]
+        return (cat(NEXT_KEY, members) for members in self.properties.helpful(self.skipped))
+
+    def _among(self, keys: Keys) -> Term:
+        whole = self.properties
+        rules = and_(*[rule for rule in conjuncts(whole.rules) if whole.layout.keys_of(rule) & keys])
+        return Missing(
+            Properties(whole.layout, whole.left & keys, rules, whole.taken, whole.options), self.skipped & keys
+        )
 
 
 @tabled

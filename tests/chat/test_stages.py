@@ -317,3 +317,14 @@ def test_a_score_is_not_that_of_a_thought(folders):
     engine = minigen.load(folders["opens"])
     assert engine.score("Q", ["yes"]) == pytest.approx(engine.score("Q", ["yes"], thinking=False))
     assert engine.score("Q", ["yes"]) != pytest.approx(engine.score("Q", ["yes"], thinking=True))
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thought])
+def test_a_stop_string_never_ends_the_thought_of_a_plain_request(name, folders):
+    text = thought(name, "First.\n\nSecond.") + "It is 4."
+    whole = answer(folders, name, text)
+    assert whole.text.endswith("It is 4.") and "Second." in whole.text
+    assert answer(folders, name, text + "\n\nMore.", stop="\n\n").text == whole.text
+    if name != "opens":  # the model may as well not think
+        assert answer(folders, name, "It is 4.\n\nMore.", stop="\n\n").text == "It is 4."
+        assert answer(folders, name, "\n\nMore.", stop="\n\n").text == ""

@@ -256,3 +256,21 @@ def test_whitespace_before_a_comma_is_not_shown_too_early(schema, folder):
         PROMPT, constraint=JsonSchema(schema)
     )
     assert "".join(stream) == stream.result.text == '["a"]'
+
+
+@pytest.mark.parametrize("stop_loops", [True, False])
+def test_rows_that_just_fit_are_kept_though_the_known_ending_would_not(stop_loops, folder):
+    schema = {"properties": {"rows": STRINGS, "a": {"enum": ["qqq", "kiwi"]}}, "required": ["rows", "a"]}
+    value = {"rows": ["the kiwi"] * 20, "a": "kiwi"}
+    engine = scripted(folder, writes(json.dumps(value, separators=(",", ":"))))
+    exact = len(streamed(engine, schema, max_tokens=400).tokens)
+    result = streamed(engine, schema, max_tokens=exact, stop_loops=stop_loops)
+    assert (result.value, result.finish_reason) == (value, "stop")
+
+
+def test_equal_lines_that_just_fit_are_kept(folder):
+    lines = "the kiwi is free\n" * 10
+    engine = scripted(folder, writes(lines))
+    exact = len(engine.generate(PROMPT).tokens)
+    for stop_loops in (False, "always"):
+        assert engine.generate(PROMPT, max_tokens=exact, stop_loops=stop_loops).text == lines

@@ -25,7 +25,7 @@ LOW_LIMITS = {
     (unique, "MAX_DISTINCT_VALUES"): 3,
     (logic, "MAX_OUTCOMES"): 2,
     (layout, "MAX_KEY_CLASSES"): 1,
-    (layout, "MAX_DISPUTES"): 0,
+    (layout, "MAX_DISPUTED_TESTS"): 0,
     (branches, "MAX_BRANCHES"): 2,
     (branches, "MAX_ROUNDS"): 0,
     (numbers, "MAX_DIVISOR_CASES"): 1,
@@ -118,7 +118,7 @@ def test_compiling_is_linear(make):
     def work(size):
         done, schema = [], make(size)
         forget()
-        reader = minigen.schema.keywords.SchemaReader(schema, literally=False, of_pydantic=False)
+        reader = minigen.schema.keywords.SchemaReader(schema, literally=False)
         options = values.Options(values.FLEXIBLE_SPACE, False)
         assert limits.with_check(done.append, lambda: completions.is_live(values.value_term(reader.read(), options)))
         return sum(done)
@@ -245,3 +245,15 @@ def test_compiling_a_large_schema_leaves_the_tables_of_other_requests(monkeypatc
     monkeypatch.setattr(memo.cache_budget, "clear", pytest.fail)
     JsonSchema({"oneOf": [{"type": "object", "required": [f"k{n}"]} for n in range(150)]})
     assert memo.cache_budget.spent > limits.MAX_BUILD_FUEL - memo.LIMIT_BYTES
+
+
+def test_dicts_that_share_their_objects_are_refused_before_they_are_written_out(engine):
+    shared = {}
+    for _ in range(40):
+        shared = {"properties": {"a": shared, "b": shared}}
+    with pytest.raises(ConstraintError, match="limit of 8388608 bytes"):
+        JsonSchema(shared)
+    tool, message = {"function": {"name": "f", "parameters": shared}}, {"role": "user", "content": "?", "x": shared}
+    for options in ({"template_options": shared}, {"tools": [tool]}, {"prompt": [message]}):
+        with pytest.raises(minigen.RequestError, match="limit of 8388608 bytes"):
+            engine.generate(**{"prompt": "?"} | options)
