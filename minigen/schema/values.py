@@ -330,6 +330,8 @@ class AfterKey(Lazy):
         return encoded(keys, Encoding.JSON), unique.either(_named_keys(self.layout), self.taken)
 
     def given(self, taken: Term) -> Term:
+        if taken is self.taken:
+            return self
         before = self.properties
         return AfterKey(Properties(self.layout, before.left, before.rules, taken, self.options), self.key)
 
