@@ -23,6 +23,8 @@ class Hinted(Term):
 class Lazy(Hinted):
     """A subclass sets `nullable` and `min_length` itself, and must not start with itself."""
 
+    min_parts = 1  # that it has once all of it is written out, for those who would rather not find out
+
     def expand(self) -> Term:
         raise NotImplementedError
 

@@ -211,6 +211,8 @@ def _is_small(term: Term) -> bool:
         if len(parts) > MAX_EXACT_PARTS or part.min_length > MAX_EXACT_BYTES or _is_open_ended(part):
             return False
         if isinstance(part, Lazy):
+            if part.min_parts > MAX_EXACT_PARTS:
+                return False
             parts.append(part.text if isinstance(part, Encoded) else expansion(part))
         elif isinstance(part, Compound | Repeat):
             parts += [inner for inner in parts_of(part) if not isinstance(inner, Chars | Words)]

@@ -62,7 +62,7 @@ class Layout(metaclass=Interned):
         self.position_of = {key: position for position, key in enumerate([*keys, None])}
         self.others, self.everything = 1 << len(keys), (2 << len(keys)) - 1
         self.firm = Firm(rules)
-        self.required, self.ordered = self.bits(self.firm.required), self.bits(ordered & self.firm.required)
+        self.required, self.ordered = self.bits(self.firm.required), self.bits(ordered)
         self.declared = self.bits(keys[:declared]) | self.others
 
         compound = [rule for rule in conjuncts(rules) if not isinstance(rule, Member)]  # `firm` has the rest
@@ -244,7 +244,7 @@ def _named_in(rules: Formula) -> dict[Key, None]:
 
 def array_layout(rules: Formula) -> Layout:
     prefix = 1 + max((key for key in _named_in(rules) if isinstance(key, int)), default=-1)
-    return Layout(rules, tuple(range(prefix)), prefix, frozenset(), TRUE)
+    return Layout(rules, tuple(range(prefix)), prefix, frozenset(range(prefix)), TRUE)
 
 
 @memo
@@ -261,7 +261,7 @@ def object_layouts(formula: Formula, extra_keys: bool, any_order: bool) -> list[
         keys = tuple(own | _named_in(rules))
         if (rules := without_hopeless_options(rules)) is FALSE:
             continue
-        ordered = frozenset(required) - optional
+        ordered = frozenset(Firm(rules).required.intersection(required) - optional)
         if any_order and len(ordered) <= MAX_UNORDERED_KEYS:
             ordered = frozenset()
         if extra_keys or "additionalProperties" in declared or declared.keys() <= {"required", "dependencies"}:

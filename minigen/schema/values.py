@@ -156,6 +156,7 @@ class Members(Lazy):
     def __init__(self, layout: Layout, left: Keys, rules: Formula, taken: Term, options: Options) -> None:
         self.layout, self.left, self.rules, self.taken, self.options = layout, left, rules, taken, options
         self.may_end = layout.may_end(left, rules)
+        self.min_parts = 2 ** min((left & ~layout.ordered).bit_count(), 16)  # one for each set of keys
         if not self.may_end:
             self.max_dead_ends = MAX_DEAD_ENDS
 
