@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -106,17 +107,17 @@ def test_the_core_answers_with_the_rest_deleted(folder, engine, tmp_path):
 )
 def test_a_public_request_runs_the_cores_step_and_table(kernels, constraint, folder, monkeypatch):
     monkeypatch.setenv("MINIGEN_KERNELS", kernels)
-    engine, called = minigen.load(folder), set()
+    called = set()
 
     def trace(frame, *_):
         if "/minigen/core/" in frame.f_code.co_filename:
             called.add(frame.f_code.co_qualname)
 
-    sys.settrace(trace)
+    threading.settrace(trace)
     try:
-        engine.generate("hello", constraint=constraint, max_tokens=20)
+        minigen.load(folder).generate("hello", constraint=constraint, max_tokens=20)
     finally:
-        sys.settrace(None)
+        threading.settrace(None)
     step = {
         f"Batch.{name}"
         for name in ["step", "admit", "start_pass", "schedule", "launch", "sample", "choose", "accept", "retire"]

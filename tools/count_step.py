@@ -2,8 +2,8 @@
 
     python tools/count_step.py --batch 1 8 32 --context 64 11000 [--ops] [--json out.json]
 
-It uses only minigen's public interface, and wrappers on mlx.core. The model is random and 4-bit, with Llama 3.1 8B's
-depth, heads and vocabulary, and thin widths.
+It measures on the thread that runs the model, through wrappers on mlx.core. The model is random and 4-bit, with
+Llama 3.1 8B's depth, heads and vocabulary, and thin widths.
 
 Unless --real is given, MLX is made to look like Metal: `mx.default_device()` says GPU, and each operation that is
 one kernel there (norms, rope, attention, quantized products) becomes ONE placeholder node that computes nothing. So the
@@ -14,9 +14,11 @@ graph has Metal's shape and the answers mean nothing. With --real nothing is fak
               attention take the passes that an M-series Max takes. A reshape that has to copy is missed.
     submits   calls that hand the device new work
     waits     blocking read-backs; `drains` are the ones that leave the device with nothing queued
-    host      main-thread CPU ms in a step, outside eval and async_eval (graph building and bookkeeping)
+    host      that thread's CPU ms in a step, outside eval and async_eval (graph building and bookkeeping)
     idle      the part of `host` between a drain and the next submit: the device is certainly idle then
-    encode    main-thread CPU ms inside eval and async_eval: this back end's own, so only a hint for Metal
+    encode    that thread's CPU ms inside eval and async_eval: this back end's own, so only a hint for Metal
+
+With --context 0, the rows have mixed lengths, from 60 to 1,100 tokens.
 
 Reads through the buffer protocol (bytes(a), memoryview(a), numpy) are not seen. Counts are medians, and times
 the best, over steps.
@@ -27,6 +29,7 @@ import collections
 import copy
 import functools
 import io
+import itertools
 import json
 import math
 import random
@@ -63,7 +66,8 @@ VIEWS = {
 COUNTS, TIMES = ["nodes", "launches", "submits", "waits", "drains"], ["host", "idle", "encode"]
 VOCAB, EOS = 128_256, 128_009
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "minLength": 1500}}, "required": ["text"]}
-PREFIXES = {}  # mlx-lm's cache for the shared part of each context
+MIXED_LENGTHS = [60, 1100, 150, 700, 300, 90, 500, 900]
+PREFIXES = {}  # mlx-lm's cache for all but the end of each prompt
 TAGS = {}  # "name*launches" -> a constant; a Depends node that has it as an input stands for that kernel
 
 
@@ -159,6 +163,7 @@ def pretend_metal():
     )
     # Matrix products are skipped too. Logits are noise, about as peaked as a real model's; all else is zero.
     noise = (mx.random.normal((40 * VOCAB,), key=mx.random.key(1)) * 6).astype(mx.bfloat16)
+    mx.eval(noise)  # on this thread, as the engine's cannot use this stream
     dequantize, evaluate, ready = mx.dequantize, mx.eval, {}
 
     def stand_in(shape):
@@ -269,6 +274,9 @@ class Meter:
 
 
 def prompts(batch, context):
+    if not context:
+        lengths = itertools.islice(itertools.cycle(MIXED_LENGTHS), batch)
+        return [random.Random(row).choices(range(256, 128_000), k=length) for row, length in enumerate(lengths)]
     rng = random.Random(1)  # the rows share all but their ends, so that a long prompt is computed once
     shared = [rng.randrange(256, 128_000) for _ in range(context - 8)]
     return [shared + [rng.randrange(256, 128_000) for _ in range(8)] for _ in range(batch)]
@@ -285,9 +293,9 @@ def run_minigen(engine, meter, batch, context, sampled, constrained, steps):
         engine.submit(minigen.Request(prompt, max_tokens=2000, seed=n, constraint=constraint, **options))
         for n, prompt in enumerate(prompts(batch, context))
     ]
-    for _ in range(4 + batch * min(context, 1024) // 1024 + 10 * constrained):
+    for _ in range(4 + batch * min(context or 1024, 1024) // 1024 + 10 * constrained):
         engine.step()
-    result = meter.measure(engine.step, steps)
+    result = engine._thread.call(lambda: meter.measure(engine.step, steps))
     assert all(job.result is None for job in jobs), [job.result for job in jobs]
     for job in jobs:
         engine.cancel(job)
@@ -306,12 +314,12 @@ def run_mlx_lm(model, meter, batch, context, sampled, constrained, steps):
         tokens[-1].item()
         return mx.where(allowed, logits, -mx.inf)
 
-    if context not in PREFIXES:
-        PREFIXES[context] = make_prompt_cache(model)
-        for start in range(0, context - 8, 2048):
-            model(mx.array([rows[0][:-8][start : start + 2048]]), cache=PREFIXES[context])
-            mx.eval([layer.state for layer in PREFIXES[context]])
-    caches = [copy.deepcopy(PREFIXES[context]) for _ in rows]
+    for prefix in {tuple(row[:-8]) for row in rows} - PREFIXES.keys():
+        PREFIXES[prefix] = make_prompt_cache(model)
+        for start in range(0, len(prefix), 2048):
+            model(mx.array([prefix[start : start + 2048]]), cache=PREFIXES[prefix])
+            mx.eval([layer.state for layer in PREFIXES[prefix]])
+    caches = [copy.deepcopy(PREFIXES[tuple(row[:-8])]) for row in rows]
     options = {
         "max_tokens": 2000,
         "sampler": make_sampler(0.8, 0.9) if sampled else None,
@@ -333,7 +341,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", nargs="+", default=["minigen", "mlx-lm"], choices=["minigen", "mlx-lm"])
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 8, 32])
-    parser.add_argument("--context", nargs="+", type=int, default=[64])
+    parser.add_argument("--context", nargs="+", type=int, default=[64, 0])
     parser.add_argument("--modes", nargs="+", default=["greedy", "top_p", "greedy+json", "top_p+json"])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--head-dim", type=int, default=2, help="use 128 with --real, or attention is not fused")

@@ -1,17 +1,22 @@
-"""Whether the host's cost stays flat as an answer, an array or the queue grows, and what tools add to prose.
+"""Whether the host's cost stays flat as an answer, an array or the queue grows, what tools add to prose, and memory.
 
-    python tools/growth.py [--tokenizer llama3.json] [--only answer,array,queue,tools]
+    python tools/growth.py [--tokenizer llama3.json] [--only answer,array,queue,tools,memory]
 
-The model is tiny and random. Times are the calling thread's CPU time, which leaves out the device's own work: attention
-does grow with the answer. The row for prose uses the clock, and a model of SmolLM2-135M's shape.
+The model is tiny and random. Times are the CPU time of the engine's thread, which leaves out the device's own work:
+attention does grow with the answer. The row for prose uses the clock, and a model of SmolLM2-135M's shape.
 """
 
 import argparse
 import json
+import multiprocessing
+import random
+import re
 import resource
 import statistics
+import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import minigen
@@ -21,13 +26,17 @@ import tiny
 
 SMOLLM_SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "tie_word_embeddings": True}
 SMOLLM_SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+GRANITE_CACHE = {"num_hidden_layers": 28, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
 SAMPLED = 100  # steps
 
 
 def step_ms(engine, clock=time.thread_time):
-    started = clock()
-    engine.step()
-    return 1000 * (clock() - started)
+    def timed():
+        started = clock()
+        engine.step()
+        return 1000 * (clock() - started)
+
+    return engine._thread.call(timed)
 
 
 def along(folder, what, **options):
@@ -61,11 +70,11 @@ def queue(folder, _):
         engine = minigen.load(folder)
         jobs = [engine.submit(minigen.Request([5, 6], max_tokens=20, logit_bias={1: -100})) for _ in range(count)]
         milliseconds = statistics.mean(step_ms(engine) for _ in range(100))
-        started = time.thread_time()
+        started = time.process_time()
         for job in reversed(jobs):
             engine.cancel(job)
         engine.step()
-        print(f"{count} queued: {milliseconds:.2f} ms a step, {time.thread_time() - started:.2f} s to cancel them all")
+        print(f"{count} queued: {milliseconds:.2f} ms a step, {time.process_time() - started:.2f} s to cancel them all")
 
 
 def tools(_, tokenizer_path):
@@ -102,10 +111,38 @@ def tools(_, tokenizer_path):
     print(f"a step of prose under auto, over one without tools: {statistics.median(ratios):.3f}")
 
 
+def resident_gigabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+
+
+def shared_opening(folder, count, threads):
+    """The peak, the prefix cache's limit, and what is resident after `close`, in GB."""
+    rng, engine = random.Random(0), minigen.load(folder)
+    opening = rng.choices(range(2, 300), k=280)
+    prompts = [opening + rng.choices(range(2, 300), k=20) for _ in range(count)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda prompt: engine.generate(prompt, max_tokens=8), prompts))
+    limit = engine._batch.prefixes.limit * 28 * 2 * 4 * 64 * 4 / 1e9
+    engine.close()
+    return resident_gigabytes("VmHWM"), limit, resident_gigabytes("VmRSS")
+
+
+def memory(*_):
+    """Short requests with one opening, on a model whose KV cache is as large as Granite 4.0 350M's. Linux only."""
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.write_model(folder, **GRANITE_CACHE)
+        for count, threads in [(400, 1), (400, 16), (4000, 16)]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                peak, limit, left = process.submit(shared_opening, folder, count, threads).result()
+            print(f"{count} requests from {threads} threads: peak {peak:.2f} GB, {left:.2f} GB after close", flush=True)
+            if peak > (1 if count == 400 else limit + 1):
+                sys.exit("That is too much memory.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokenizer", help="a tokenizer.json for the rows on tools (default: 128,000 made-up tokens)")
-    parser.add_argument("--only", default="array,answer,queue,tools")
+    parser.add_argument("--only", default="array,answer,queue,tools,memory")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tiny.write_model(folder, max_position_embeddings=40_000, num_hidden_layers=1, num_attention_heads=2)

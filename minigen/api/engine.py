@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
@@ -23,7 +23,7 @@ from minigen.engine.prompts import EncodedPrompt, Prompter
 from minigen.engine.request import Prompt, Request, Result, Tool
 from minigen.engine.scheduler import Scheduler
 from minigen.engine.scoring import END, Scorer
-from minigen.engine.step_lock import StepLock
+from minigen.engine.thread import EngineThread, Reply, is_forked
 from minigen.extract import extraction
 from minigen.models import device
 from minigen.models.config import Config
@@ -38,29 +38,34 @@ NOT_FOR_CLASSIFY = {"temperature", "top_k", "top_p", "min_p", "logit_bias", "thi
 NOT_FOR_CLASSIFY |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
-def _abandon(batch: Scheduler, lock: StepLock) -> None:
-    """For an engine that is dropped. That may happen in the middle of a step, so the rest is left to the collector."""
-    batch.cancel_all()
-    lock.stop()
+def _shut_down(batch: Scheduler, thread: EngineThread) -> None:
+    """This never waits, since the garbage collector may call it in the middle of a step."""
+
+    def let_go() -> None:
+        batch.close()
+        device.give_back_memory()
+
+    batch.cancel_all()  # at once, so that no slow mask keeps the thread waiting
+    thread.stop(let_go)
 
 
 class Engine:
     """A loaded model and its batch. Get one from `load`. Every method may be called from any thread."""
 
-    def __init__(self, batch: Scheduler, lock: StepLock, config: Config, prompter: Prompter) -> None:
-        self._batch, self._lock, self._config, self._prompter = batch, lock, config, prompter
+    def __init__(self, batch: Scheduler, stream: mx.Stream, config: Config, prompter: Prompter) -> None:
+        self._batch, self._config, self._prompter = batch, config, prompter
         self.vocabulary = prompter.tokenizer.vocabulary
         self.max_batch = batch.max_batch
         self.context = min(config.context, batch.limits.kv_tokens)  # for a prompt and its answer together
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
-        lock.step = lambda: batch.step()
-        weakref.finalize(self, _abandon, batch, lock).atexit = False
+        self._thread = EngineThread(stream, batch.step)
+        self._shut_down = weakref.finalize(self, _shut_down, batch, self._thread)  # which runs once at most
+        self._shut_down.atexit = False
 
     def close(self) -> None:
         """Cancel all requests, and give back the weights, the caches, the threads and MLX's cached buffers."""
-        self._batch.cancel_all()  # at once, so that no slow mask keeps the lock waiting
-        self._lock.close(self._batch.close)
-        device.free_cached_buffers()
+        self._shut_down()
+        self._thread.join()
 
     def __enter__(self) -> Self:
         self._batch.check_open()
@@ -84,7 +89,8 @@ class Engine:
     def generate(self, prompt: Prompt, *, constraint: Form[T] = None, **options: Unpack[GenerateOptions]) -> Result[T]:
         """Answer one prompt. The options are those of `Request`."""
         with self.stream(prompt, constraint=constraint, **options) as stream:
-            for _ in stream:
+            self._wait_for(stream._job)
+            for _ in stream:  # raises the job's error, if it has one
                 pass
         assert stream.result
         return stream.result
@@ -200,10 +206,10 @@ class Engine:
     def step(self) -> None:
         """Run one step for all requests."""
         self._batch.check_open()
-        self._lock.step_once()
+        self._thread.step_once()
 
     def follow(self, job: Job, notify: Callable[[], object]) -> None:
-        """Step in the background until a job ends, and call `notify` from there whenever it may have more to read."""
+        """Keep stepping until a job ends, and call `notify` on the engine's thread whenever it may have more."""
         self._check_own(job, "follow")
         self._follow(job, notify)
 
@@ -213,34 +219,31 @@ class Engine:
         self._cancel(job)
 
     def _follow(self, job: Job, notify: Callable[[], object]) -> None:
-        followed = self._lock.followed  # and not the lock, which a job that is kept would then keep too
-
         def changed() -> None:
-            if job.has_ended:
-                followed.discard(job)
             try:
                 notify()
-            except BaseException as error:  # it runs inside a step, which the other requests share
-                if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                    raise
+            except BaseException:  # it runs inside a step, which the other requests share
                 logging.getLogger("minigen").exception("the function given to follow raised")
 
         job.notify = changed
-        self._lock.follow(job)
         if job.has_ended:
             changed()
+        elif not job.is_followed:
+            job.is_followed = True
+            self._thread.keep_stepping(lambda: job.has_ended, Reply())
 
     def _cancel(self, job: Job) -> None:
         self._batch.cancel(job)
-        if not job.has_ended:
-            self._lock.once(self._batch.drop_cancelled)
+        if not job.has_ended and not is_forked():
+            with contextlib.suppress(MinigenError):  # the engine has been closed meanwhile, which ends the job too
+                self._thread.call(self._batch.drop_cancelled)
             job.notify()
 
     def _cancel_soon(self, job: Job) -> None:
         self._batch.cancel(job)
 
     def _step_until(self, done: Callable[[], bool]) -> None:
-        self._lock.step_until(done)
+        self._thread.step_until(done)
 
     def _wait_for(self, job: Job) -> Result[Any]:
         self._step_until(lambda: job.has_ended)
@@ -280,7 +283,7 @@ class Engine:
         self._batch.check_open()
         if length > self.context:
             raise RequestError(f"{what} come to {length} tokens; the context and kv_cache_bytes allow {self.context}")
-        return Scorer(self._batch, self._lock, length)
+        return Scorer(self._batch, self._thread, length)
 
     def _checked_ids(self, tokens: Sequence[int]) -> list[int]:
         ids = tokens.tolist() if isinstance(tokens, mx.array) else tokens

@@ -12,7 +12,7 @@ from minigen.engine.prefixes import PrefixCache
 from minigen.engine.prompts import Prompter
 from minigen.engine.request import check_number
 from minigen.engine.scheduler import Limits, Scheduler
-from minigen.engine.step_lock import StepLock
+from minigen.engine.thread import hand_on, take_stream
 from minigen.models import backends, device, hub
 from minigen.models.config import read_config
 from minigen.models.families import Builder
@@ -43,11 +43,16 @@ def load(
     config = read_config(folder, dtype)
     tokenizer = Tokenizer(folder, config.vocab_size, config.context)
     backend = backend.priced_for(config.routing) if config.routing else backend
-    lock = StepLock()
-    checkpoint = lock.once(lambda: Checkpoint(folder, config.quantization, dtype or device.default_dtype()))
-    if config.is_gemma and checkpoint.dtype == mx.float16:  # its activations pass 65,504, and bfloat16 has the range
-        checkpoint.dtype = mx.bfloat16
-    llama = lock.once(lambda: Builder(config, checkpoint, backend).model())
+    stream = take_stream()
+    try:
+        with mx.stream(stream):  # on the caller's thread, so that Ctrl-C can end it
+            checkpoint = Checkpoint(folder, config.quantization, dtype or device.default_dtype())
+            if config.is_gemma and checkpoint.dtype == mx.float16:  # its activations pass 65,504
+                checkpoint.dtype = mx.bfloat16
+            llama = Builder(config, checkpoint, backend).model()
+    except BaseException:
+        hand_on(stream)
+        raise
     device.tune_memory(checkpoint.loaded_bytes)
 
     spare = max(device.memory_bytes() - checkpoint.loaded_bytes, device.memory_bytes() // 8)
@@ -57,4 +62,4 @@ def load(
     kind = OverlapScheduler if backend.overlaps else Scheduler
     limits = Limits(max_batch, kv_bytes // token_bytes, drafting)
     batch = kind(llama, backend, limits, PrefixCache(prefix_bytes, token_bytes))
-    return Engine(batch, lock, config, Prompter(tokenizer))
+    return Engine(batch, stream, config, Prompter(tokenizer))

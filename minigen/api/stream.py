@@ -44,7 +44,8 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> str:
-        self._engine._step_until(self._has_news)
+        while not self._has_news():
+            self._engine._step_until(lambda: self._job.has_ended or bool(self._job.read(self._updates_read)))
         if piece := self._take():
             return piece
         raise StopIteration
@@ -84,8 +85,10 @@ class Stream(Generic[T]):
         if self._unread:
             self._pieces.append(self._unread.popleft())
             return self._pieces[-1]
-        if job.error:  # a validator's objection comes as a result, with its text
-            raise job.error if isinstance(job.error, MinigenError) else MinigenError(describe(job.error))
+        if isinstance(job.error, MinigenError):  # a validator's objection comes as a result, with its text
+            raise job.error
+        if job.error:
+            raise MinigenError(describe(job.error)) from job.error
         return None
 
     def close(self) -> None:

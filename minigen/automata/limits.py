@@ -28,9 +28,7 @@ def with_check(check: Callable[[int], None] | None, function: Callable[..., T], 
     previous = memo.fuel.check
     try:
         memo.fuel.check = check
-        result = function(*arguments)
-        memo.fuel.check = previous  # also here, as Ctrl-C could strike at the very start of the `finally`
-        return result
+        return function(*arguments)
     finally:
         memo.fuel.check = previous
 

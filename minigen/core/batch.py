@@ -1,7 +1,7 @@
 """The continuous batch: jobs join and leave at any step, and one step moves them all on.
 
 Nothing is kept about a job outside its struct. Each step makes its arrays anew from the list of jobs, so none can fall
-out of line with another, and a step may be interrupted anywhere.
+out of line with another.
 """
 
 from collections import deque

@@ -1,5 +1,5 @@
 """The runtime: the core's batch, with the policies plugged in.
 
 Reading order: request, prompts, plan, slow, job, output, reports, scheduler, prefixes, speculation, overlap,
-step_lock, scoring.
+thread, scoring.
 """

@@ -26,6 +26,7 @@ class Job(SlowJob):
         super().__init__(prompt, max_tokens, plan.vocabulary, plan.guide, plan.params, plan.policies)
         self.request, self.controls, self.end_ids = request, plan.controls, self.end_ids.union(plan.stop_ids)
         self.notify: Callable[[], object] = lambda: None
+        self.is_followed = False
         self.cached_tokens = self.steps = 0
 
         policy: dict[type, Any] = {type(each): each for each in plan.policies}

@@ -22,7 +22,7 @@ class Released(NamedTuple):
 
 
 class Output:
-    """Its whole state is one list that only grows, so other threads may read it, and an interruption loses nothing."""
+    """Its whole state is one list that only grows, so other threads may read it."""
 
     def __init__(self, tracker: StageTracker, reports: Reports | None, bare: BareCalls | None, opening: str) -> None:
         self.tracker, self.reports, self.bare, self.opening = tracker, reports, bare, opening

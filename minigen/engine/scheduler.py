@@ -1,7 +1,7 @@
 """The hooks of the core's step, filled in with what many callers need: a limit on memory, prefix caching, drafts, and a
 way past failures.
 
-One thread at a time may call `step` or `close`; `step_lock.py` sees to that. Any thread may queue or cancel a job.
+Only the engine's thread calls `step` and `close`. Any thread may queue or cancel a job.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from minigen.engine.prefixes import PrefixCache
 from minigen.engine.reports import with_reports
 from minigen.engine.slow import share_time
 from minigen.engine.speculation import worth_feeding
+from minigen.engine.thread import CLOSED, FORKED, is_forked
 from minigen.models.backends import Backend
 from minigen.policies.penalties import biased, penalised
 
@@ -64,11 +65,14 @@ class Scheduler(Batch[Job]):
 
     def check_open(self) -> None:
         if self.is_closed:
-            raise MinigenError("the engine is closed; load the model again")
+            raise MinigenError(CLOSED)
+        if is_forked():
+            raise MinigenError(FORKED)
 
     def close(self) -> None:
         """End every job, and let go of every array, whoever may still hold the model."""
-        self.prefixes.entries, self.prefixes.limit = [], 0
+        self.prefixes.clear()
+        self.prefixes.limit = 0
         self.cancel_all()
         self.drop_cancelled()
         vars(self.model).clear()
@@ -80,9 +84,9 @@ class Scheduler(Batch[Job]):
             self.cancel(job)
 
     def _notify(self) -> None:
-        for job in list(self.changed):  # last, since a caller's function may use the engine
+        changed, self.changed = self.changed, {}
+        for job in changed:  # last, since a caller's function may use the engine
             job.notify()
-            self.changed.pop(job, None)
 
     def cancel(self, job: Job) -> None:
         """This only leaves word, so the garbage collector may call it in the middle of a step."""
@@ -101,9 +105,7 @@ class Scheduler(Batch[Job]):
 
     def recover(self, error: Exception) -> None:
         """A pass has failed, as when a device runs out of memory. Every cache may depend on it, so all are dropped."""
-        if self.is_closed:  # by a signal handler, in the middle of the pass
-            return
-        self.prefixes.entries = []
+        self.prefixes.clear()
         for job in self.running:
             self._open_cache(job)
         jobs = [job for job in self.running if self._has_turn(job)]

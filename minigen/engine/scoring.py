@@ -9,7 +9,7 @@ import mlx.core as mx
 from minigen.core.cache import KVCache, Row, first_visible, forward
 from minigen.core.llama import Attend, Layer
 from minigen.engine.scheduler import Scheduler
-from minigen.engine.step_lock import StepLock
+from minigen.engine.thread import EngineThread
 
 PROMPT = -1  # the owner of the tokens that all texts see
 END = -1  # as the last token of a text, this stands for any end token
@@ -18,8 +18,8 @@ END = -1  # as the last token of a text, this stands for any end token
 class Scorer:
     """The batch gets a step before each pass, so it keeps moving."""
 
-    def __init__(self, scheduler: Scheduler, lock: StepLock, length: int) -> None:
-        self.scheduler, self.lock, self.length = scheduler, lock, length
+    def __init__(self, scheduler: Scheduler, thread: EngineThread, length: int) -> None:
+        self.scheduler, self.thread, self.length = scheduler, thread, length
         self.model, self.chunk = scheduler.model, scheduler.max_prefill_tokens
         self.caches = scheduler.backend.caches(self.model, length)
         self.cache = self.caches.open(length, length)
@@ -38,14 +38,14 @@ class Scorer:
         """Short texts share a pass, with each other and with the part of the prompt that is not cached."""
         prefixes = self.scheduler.prefixes
         self.cache = cache = KVCache(self.length + self.chunk, self.length + self.chunk)
-        self.lock.once(lambda: prefixes.fill(cache, prompt, [], []))
+        self.thread.call(lambda: prefixes.fill(cache, prompt, [], []))
         groups: list[list[tuple[int, ...]]] = [[]]
         for text in texts:
             if sum(map(len, groups[-1])) + len(text) > self.chunk:
                 groups.append([])
             groups[-1].append(text)
         totals = [total for group in groups if group for total in self._score_together(cache, prompt, group, eos_ids)]
-        self.lock.once(lambda: mx.eval(prefixes.add(cache)))
+        self.thread.call(lambda: mx.eval(prefixes.add(cache)))
         return totals
 
     def _score_together(
@@ -98,7 +98,7 @@ class Scorer:
             mx.eval(results, self.cache.arrays())  # a lazy array could not be used on the caller's own stream
             return results
 
-        return self.lock.once(computed)
+        return self.thread.call(computed)
 
 
 def _attend_apart(cache: KVCache, start: int, positions: list[int], owners: mx.array) -> Attend:

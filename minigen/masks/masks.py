@@ -3,6 +3,7 @@
 import collections
 import functools
 import operator
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -106,9 +107,12 @@ def follow_quickly(term: Term, text: bytes) -> Term:
 
 _completer_for = functools.lru_cache(maxsize=8)(Completer)
 _indexes: "weakref.WeakKeyDictionary[Vocabulary, VocabularyIndex]" = weakref.WeakKeyDictionary()
+_building = threading.RLock()  # an index takes a second and 50 MB, so requests that come together wait for the first
 
 
 def index_of(vocabulary: Vocabulary) -> VocabularyIndex:
     if vocabulary not in _indexes:
-        _indexes[vocabulary] = VocabularyIndex(vocabulary)
+        with _building:
+            if vocabulary not in _indexes:
+                _indexes[vocabulary] = VocabularyIndex(vocabulary)
     return _indexes[vocabulary]

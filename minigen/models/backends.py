@@ -85,7 +85,7 @@ CPU = Backend(
     min_chance=0.12,
 )
 # The core's own forms are the GPU's. `mx.compile` would save two launches a layer in SwiGLU, but a thread
-# that has used it aborts the process if it is still alive at exit, and any caller's thread may run a step.
+# that has used it aborts the process if it is still alive at exit, and no GPU has shown the gain.
 GPU = Backend(
     rope=llama.rope,
     swiglu=llama.swiglu,

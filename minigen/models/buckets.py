@@ -46,7 +46,7 @@ class Slot(Cache):
 
 
 class BucketedCaches:
-    """Buckets are known only through their slots, so an interrupted move leaves each slot valid where it is."""
+    """Buckets are known only through their slots, so one is freed when its last slot leaves it."""
 
     def __init__(self, model: Llama, limit: int) -> None:
         self.model, self.limit = model, limit

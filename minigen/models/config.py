@@ -14,8 +14,9 @@ from minigen.models.rope import RopeSettings, read_rope
 GRANITES = ("granite", "granitemoe", "granitemoehybrid")
 MIXTURES = ("qwen3_moe", "mixtral", "granitemoe")
 MODEL_TYPES = sorted(
-    {"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3", "gemma3_text", "phi3", *GRANITES, *MIXTURES}
+    {"llama", "mistral", "mistral3", "qwen2", "qwen3", "smollm3", "gemma3", "gemma3_text", "phi3", *GRANITES, *MIXTURES}
 )
+TEXT_MODELS = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # inside the models that also read images
 ELSEWHERE = "What mlx-lm runs can have minigen's constraints, through constraint.logits_processor."
 DEFAULT_CONTEXT = 32_768
 
@@ -87,13 +88,19 @@ def read_config(folder: Path, dtype: str | None = None) -> Config:
             raise ValueError("Gemma 3 overflows in float16; use bfloat16 or float32")
         return _config(raw)
     except (TypeError, ValueError, AttributeError) as error:
-        raise ModelError(f"{path}: {error}" + f". {ELSEWHERE}" * ("supported" in str(error))) from error
+        advice = f". {ELSEWHERE}" if "supported" in str(error) else ""
+        raise ModelError(f"{path}: {error}{advice}") from error
 
 
 def _normalized(raw: Json) -> Json:
     """The settings of the text model, with its family's defaults and without nulls."""
-    if raw.get("model_type") == "gemma3":
-        raw = raw | raw.get("text_config", {}) | {"model_type": "gemma3_text", "architectures": []}
+    if inner := TEXT_MODELS.get(str(raw.get("model_type"))):
+        raw = (
+            raw
+            | {"model_type": inner, "tie_word_embeddings": None}
+            | raw.get("text_config", {})
+            | {"architectures": []}
+        )
     if raw.get("model_type") == "granitemoehybrid" and raw.get("position_embedding_type", "rope") is None:
         raw = raw | {"position_embedding_type": "nope"}
     return DEFAULTS.get(str(raw.get("model_type")), {}) | {key: raw[key] for key in raw if raw[key] is not None}

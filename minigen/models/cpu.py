@@ -87,7 +87,7 @@ def _blocked_product(x: mx.array, weight: mx.array) -> mx.array:
 
 @cache
 def _second_stream(first: str) -> mx.Stream:
-    """One for each of the step locks' streams, so it has one user at a time, and is handed on with that."""
+    """One for each engine's stream, so it has one user at a time, and is handed on with that."""
     return mx.new_thread_unsafe_stream(mx.cpu)
 
 

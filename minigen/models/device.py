@@ -1,10 +1,15 @@
 """Which device MLX runs on, and its memory."""
 
+import contextlib
+import ctypes
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
 import mlx.core as mx
 
 BUFFER_CACHE_BYTES = 1 << 30
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def on_cpu() -> bool:
@@ -17,9 +22,20 @@ def default_dtype() -> str | None:
 
 
 def memory_bytes() -> int:
+    if on_cpu():
+        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits()])
     info = mx.device_info()
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(info.get("max_recommended_working_set_size") or info.get("total_memory") or physical)
+    return int(info.get("max_recommended_working_set_size") or info["total_memory"])
+
+
+def _container_limits() -> Iterator[int]:
+    """On Linux, the limits of this process's control group and of those above it, in version 2 or 1 of the files."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in [group, *group.parents]:
+            for path in (GROUPS / folder / "memory.max", GROUPS / "memory" / folder / "memory.limit_in_bytes"):
+                with contextlib.suppress(OSError, ValueError):  # it says "max" if there is no limit
+                    yield int(path.read_text())
 
 
 def tune_memory(weight_bytes: int) -> None:
@@ -31,15 +47,19 @@ def tune_memory(weight_bytes: int) -> None:
         return
     mx.set_cache_limit(BUFFER_CACHE_BYTES)
     if os.environ.get("MINIGEN_WIRED") != "0":
-        needed = min(max(weight_bytes, mx.get_active_memory()), memory_bytes())  # with any model loaded earlier
+        mx.clear_cache()  # freed buffers count toward the limit, so those of loading go, and later ones get room
+        in_use = max(weight_bytes, mx.get_active_memory())  # with any model loaded earlier
+        needed = min(in_use + BUFFER_CACHE_BYTES, memory_bytes())
         if (before := mx.set_wired_limit(needed)) > needed:  # the app's own setting
             mx.set_wired_limit(before)
 
 
-def free_cached_buffers() -> None:
-    """The CPU's are at most 32 MiB, and stay.
+def give_back_memory() -> None:
+    """Freed memory stays with the process until MLX's cache of buffers, and glibc, are told to let go of it.
 
-    To free them, MLX starts a thread for each thread that has ever called it, and waits for some that a fork has lost.
+    MLX's buffers for the CPU are at most 32 MiB, and stay. To free them it would start more threads.
     """
     if not on_cpu():
         mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -35,7 +35,10 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, check: Ch
         raise ModelError(f"{name!r} is neither a folder nor a Hub id such as 'owner/name'")
 
     try:
-        return _cached(name, revision) or _download(name, revision, check)
+        cached = _cached(name, revision)
+        if cached and _has_template_files(cached):
+            return cached
+        return _download(name, cached.name if cached else revision, check)  # the same snapshot keeps its weights
     except Exception as error:  # the Hub's client passes on the errors of whichever HTTP library it uses
         raise _explained(error, name, revision) from error
 
@@ -55,16 +58,29 @@ def _has_needed_files(folder: Path) -> bool:
     return has_weights and (folder / "config.json").exists() and (folder / "tokenizer.json").exists()
 
 
+def _has_template_files(folder: Path) -> bool:
+    """Another program may have fetched only some files. Without its template, a model would get prompts raw."""
+    if _absence_mark(folder).exists():
+        return True
+    config = folder / "tokenizer_config.json"
+    return config.exists() and (any(folder.glob("chat_template.j*")) or b'"chat_template"' in config.read_bytes())
+
+
+def _absence_mark(folder: Path) -> Path:
+    """The Hub's cache keeps an empty file here once it is known that a snapshot has no template file."""
+    return folder.parent.parent / ".no_exist" / folder.name / "chat_template.jinja"
+
+
 def _cached(name: str, revision: str | None) -> Path | None:
-    """A snapshot that is whole."""
+    """A snapshot that has its weights."""
     from huggingface_hub import constants, snapshot_download
 
     home = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     revisions = [revision]
     if revision is None and (home / "refs/main").exists():  # fetching any one file may move main to a newer snapshot
-        named = {path.read_text() for path in home.glob("refs/**/*") if path.is_file()}
+        named = {path.read_bytes() for path in home.glob("refs/**/*") if path.is_file()}  # Finder's are not text
         newest_first = sorted(home.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
-        revisions += [path.name for path in newest_first if path.name not in named]
+        revisions += [path.name for path in newest_first if path.is_dir() and path.name.encode() not in named]
     for each in revisions:
         with contextlib.suppress(FileNotFoundError):
             folder = snapshot_download(
@@ -82,6 +98,8 @@ def _download(name: str, revision: str | None, check: Check) -> Path:
     listing = model_info(name, revision=revision or "main", timeout=HUB_SECONDS)
     files = [sibling.rfilename for sibling in listing.siblings or ()]
     _refuse_other_formats(name, files)
+    if "tokenizer.json" not in files:
+        raise ModelError(f"{name} has no tokenizer.json, which minigen needs. {ELSEWHERE}")
 
     def fetch(patterns: list[str]) -> None:
         for file in [file for pattern in patterns for file in fnmatch.filter(files, pattern)]:
@@ -90,6 +108,9 @@ def _download(name: str, revision: str | None, check: Check) -> Path:
     folder = Path(hf_hub_download(name, "config.json", revision=listing.sha)).parent
     fetch(SMALL_FILES)
     check(folder)
+    if not _has_template_files(folder) and "chat_template.jinja" not in files:
+        _absence_mark(folder).parent.mkdir(parents=True, exist_ok=True)
+        _absence_mark(folder).touch()
     fetch(WEIGHT_FILES)
     hf_hub_download(name, "config.json", revision=revision)  # asking by the branch's name makes it name this snapshot
     return folder
@@ -108,4 +129,6 @@ def _explained(error: Exception, name: str, revision: str | None) -> ModelError:
         case errors.RepositoryNotFoundError():
             return ModelError(f"{name} is not a folder, and is not on the Hub or is private")
     cause = " ".join(str(error.__cause__ or error).split()) or "the Hub did not answer"
-    return ModelError(f"{name} is not a folder, is not cached, and could not be downloaded: {cause:.300}")
+    return ModelError(
+        f"{name} is not a folder, is not cached with all its files, and could not be downloaded: {cause:.300}"
+    )

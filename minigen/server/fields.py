@@ -20,9 +20,11 @@ RENAMED |= {"max_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "
 NOT_SET = dict.fromkeys(["seed", "top_k", "max_tokens", "max_completion_tokens", "max_output_tokens"], -1)
 NOT_SET |= {"thinking_token_budget": -1, "repetition_penalty": 0}
 WITHOUT_EFFECT = ["model", "user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier"]
-WITHOUT_EFFECT += ["prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"]
+WITHOUT_EFFECT += ["prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "storage_routing"]
+WITHOUT_EFFECT += ["prediction", "max_tool_calls"]  # one is only for speed, and the other for hosted tools
 NEUTRAL = {"n": 1, "best_of": 1, "modalities": ["text"], "echo": False, "verbosity": "medium", "background": False}
-NEUTRAL |= {"truncation": "disabled", "suffix": ""}
+NEUTRAL |= {"truncation": "disabled", "suffix": "", "context": "auto", "mode": "standard", "context_management": []}
+NEUTRAL |= {"defer_loading": False, "allowed_callers": ["direct"], "functions": [], "function_call": "none"}
 # The share of max_tokens that a thought may take. Higher efforts leave it to the engine.
 EFFORTS = {"none": None, "minimal": 0.1, "low": 0.25, "medium": 0.5, "high": None, "xhigh": None, "max": None}
 CONSTRAINTS = ("json", "regex", "choice", "grammar")
@@ -103,7 +105,8 @@ def effort_options(fields: Fields, name: str, max_tokens: Any) -> Json:
 
 def tool_options(fields: Fields, functions: list[Fields], choice: Any) -> Json:
     """Unlike in Python, `required` gives one call unless the request asks for more: most callers want one object."""
-    tools = [{"type": "function", "function": function.left} for function in functions]
+    specs = [{name: value for name, value in each.left.items() if value != NEUTRAL.get(name)} for each in functions]
+    tools = [{"type": "function", "function": spec} for spec in specs]
     parallel = fields.take("parallel_tool_calls", bool, choice == "auto")
     return {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
 

@@ -15,7 +15,7 @@ from minigen.server import fields as shared
 from minigen.server.fields import BadField, Fields, Json
 from minigen.server.route import News, Route
 
-ECHOED = ["instructions", "metadata", "reasoning", "text", "tool_choice", "tools"]
+ECHOED = ["instructions", "metadata", "reasoning", "text", "tool_choice"]
 TEXT_PARTS = ["input_text", "output_text", "reasoning_text", "summary_text", "text"]
 LOGPROBS = "message.output_text.logprobs"
 # For each type of item, how its ids and the names of its events start.
@@ -58,7 +58,7 @@ class Responses(Route):
     def read(self, fields: Fields, options: Json) -> list[Request]:
         self.items: list[OutputItem] = []
         self.numbers = itertools.count()
-        self.echo: Json = {"tool_choice": "auto", "tools": []}
+        self.echo: Json = {"tool_choice": "auto", "instructions": None, "metadata": {}}
         self.echo |= {name: fields.left[name] for name in ECHOED if name in fields.left}
         for name in fields.left.keys() & {"previous_response_id", "conversation"}:
             raise BadField(
@@ -66,6 +66,7 @@ class Responses(Route):
             )
         messages = _messages(fields)
         tools = fields.each("tools")
+        self.echo["tools"] = [{"strict": True, "parameters": None} | tool.left for tool in tools]  # all are enforced
         for tool in tools:
             tool.one_of("type", ["function"])
         choice = fields.take("tool_choice", default="auto")

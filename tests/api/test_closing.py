@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -12,6 +13,8 @@ import tiny
 
 import minigen
 from minigen import MinigenError, Request
+from minigen.masks import masks
+from minigen.models import device
 
 ENDLESS = {"logit_bias": {1: -100}, "max_tokens": 2000}
 
@@ -134,6 +137,69 @@ def test_a_child_that_is_forked_after_a_mask_can_answer(folder):
         sys.exit(os.waitpid(child, 0)[1])
     """
     assert len(in_a_new_process(MASKING + script, folder)) == 10
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a process that has opened a GPU cannot fork")
+@pytest.mark.parametrize("child", ["pass", "engine.generate('a')", "list(stream)", "minigen.load(sys.argv[1])"])
+def test_a_child_that_is_forked_while_its_parent_steps_never_hangs(child, folder):
+    script = f"""
+        import minigen, os, signal, sys
+        with minigen.load(sys.argv[1]) as engine, engine.stream("a", logit_bias={{1: -99}}, max_tokens=2000) as stream:
+            for _ in range(9):
+                options = {{"constraint": minigen.Regex(".{{1900}}"), "max_tokens": 1900}}
+                engine.follow(engine.submit(minigen.Request("a", **options)), lambda: None)
+            for _ in range(5):
+                if not (child := os.fork()):
+                    signal.alarm(20)
+                    try:
+                        {child}
+                    except minigen.MinigenError as error:
+                        print(error)
+                    sys.exit()
+                assert os.waitpid(child, 0)[1] == 0
+    """
+    assert in_a_new_process(script, folder).count("spawn") == (0 if child == "pass" else 5)
+
+
+def test_ctrl_c_ends_a_request_and_leaves_the_engine_usable(folder):
+    script = """
+        import minigen, os, signal, sys, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        engine = minigen.load(sys.argv[1])
+        launch = engine._batch.launch
+        def interrupting(*rows):
+            engine._batch.launch = launch
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return launch(*rows)
+        engine._batch.launch = interrupting
+        try:
+            engine.generate("a", logit_bias={1: -99}, max_tokens=2000)
+        except KeyboardInterrupt:
+            print(engine.running, engine.generate("a", max_tokens=1).finish_reason)
+    """
+    assert in_a_new_process(script, folder) == "0 length\n"
+
+
+def test_first_requests_that_come_together_build_the_tables_once(folder, monkeypatch):
+    engine, built, build = minigen.load(folder), [], masks.VocabularyIndex.__init__
+    monkeypatch.setattr(
+        masks.VocabularyIndex, "__init__", lambda *given: (built.append(time.sleep(0.05)), build(*given))[1]
+    )
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda prompt: engine.generate(prompt, constraint=minigen.Regex("a")), "abcdefgh"))
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize("path", ["app/memory.max", "memory.max", "memory/app/web/memory.limit_in_bytes"])
+def test_the_default_limits_respect_a_containers(path, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(device, "GROUPS", tmp_path)
+    monkeypatch.setattr(device, "on_cpu", lambda: True)
+    for name, text in {"own": "0::/app/web", "app/web/memory.max": "max", path: "40000000"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    batch = minigen.load(folder)._batch
+    assert 512 * (batch.limits.kv_tokens + batch.prefixes.limit) <= 30_000_000
 
 
 def test_the_process_exits_cleanly_while_a_daemon_thread_makes_masks(folder):

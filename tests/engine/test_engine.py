@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ from minigen import Choice, JsonSchema, Regex, Request, RequestError
 from minigen.automata.limits import OutOfFuel
 from minigen.core.memo import cache_budget
 from minigen.engine import slow
+from minigen.engine.prefixes import shared_length
 from tests import generators
 from tests.models.shapes import TOLERANCE
 from tests.scripted import PROMPT, scripted, writes
@@ -199,7 +201,28 @@ def test_prefix_reuse(folder, engine, alone):
     small = minigen.load(folder, dtype="float32", prefix_cache_bytes=512 * 100)
     assert [small.generate(document, max_tokens=1).cached_tokens for _ in range(2)] == [0, 100]
     small.generate(document[::-1], max_tokens=1)
-    assert sum(array.nbytes for entry in small._batch.prefixes.entries for array in entry.arrays()) <= 512 * 100
+    assert sum(layer.nbytes for branch in small._batch.prefixes.branches for layer in branch.layers) == 512 * 100
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_prefix_cache_keeps_each_token_once_and_finds_the_longest_prefix(seed, folder, alone):
+    rng, engine, fed = random.Random(seed), minigen.load(folder), []
+    for _ in range(25):
+        earlier = rng.choice(fed or [[]])
+        request = Request(earlier[: rng.randint(0, len(earlier))] + rng.choices([5, 6, 7], k=6), max_tokens=1)
+        [result] = engine.generate_batch([request])
+        assert result.cached_tokens == max((shared_length(each, list(request.prompt[:-1])) for each in fed), default=0)
+        assert result.tokens == alone(request).tokens
+        fed.append(list(request.prompt))
+    starts = {tuple(each[:end]) for each in fed for end in range(1, len(each) + 1)}
+    assert sum(branch.layers[0].shape[2] for branch in engine._batch.prefixes.branches) == len(starts)
+
+
+def test_a_full_prefix_cache_keeps_the_opening_and_the_newest_ends(folder):
+    engine, opening = minigen.load(folder, dtype="float32", prefix_cache_bytes=512 * 100), [5] * 70
+    for end in range(6, 16):
+        engine.generate(opening + [end] * 10, max_tokens=1)
+    assert [engine.generate(opening + [end] * 10, max_tokens=1).cached_tokens for end in (15, 13, 6)] == [79, 79, 70]
 
 
 def test_drafts_save_passes(folder):
@@ -268,7 +291,7 @@ def test_the_process_exits_cleanly_while_threads_are_generating(folder):
         assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_ctrl_c_anywhere_in_a_step_changes_no_answer(engine, alone):
+def test_ctrl_c_anywhere_in_a_call_of_step_changes_no_answer(engine, alone):
     requests = [
         Request("ab " * 9, constraint=LIST, max_tokens=25),
         Request("ab " * 8, max_tokens=25, stop="the", top_k=9, seed=1),
@@ -289,7 +312,7 @@ def test_ctrl_c_anywhere_in_a_step_changes_no_answer(engine, alone):
     for _ in range(15):
         jobs = [engine.submit(request) for request in requests]
         while any(job.result is None for job in jobs):
-            countdown = rng.randint(1, rng.choice([30, 300, 3000]))
+            countdown = rng.randint(1, 20)
             sys.settrace(interrupt_a_call)
             try:
                 engine.step()
@@ -301,8 +324,28 @@ def test_ctrl_c_anywhere_in_a_step_changes_no_answer(engine, alone):
     assert interrupts > 50
 
 
+def test_one_thread_runs_the_model_whoever_calls(engine):
+    threads, launch = set(), engine._batch.launch
+    engine._batch.launch = lambda *rows: threads.add(threading.current_thread()) or launch(*rows)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda prompt: engine.generate(prompt, max_tokens=3), "abcdefgh"))
+    finish(engine, engine.submit(Request("a", max_tokens=3)))
+    [thread] = threads
+    engine.close()
+    assert thread.name == "minigen" and not thread.is_alive()
+
+
+def test_an_exception_reaches_its_caller_with_its_traceback(engine):
+    engine._batch.model.embed = explode
+    for use in (lambda: engine.generate("a"), lambda: engine.logits([5])):
+        with pytest.raises((minigen.MinigenError, ZeroDivisionError)) as raised:
+            use()
+        assert "in explode" in "".join(traceback.format_exception(raised.value))
+
+
 def test_logits_that_are_not_finite_are_an_error(engine):
     engine._batch.model.norm = engine._batch.model.norm * mx.nan
+    mx.eval(engine._batch.model.norm)  # the engine's thread cannot use this thread's stream
     with pytest.raises(minigen.ModelError, match="not finite"):
         engine.generate("a", constraint=LIST)
 

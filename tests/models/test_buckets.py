@@ -34,7 +34,8 @@ def test_any_rows_give_the_logits_of_separate_caches(seed, load, tmp_path):
     """Rows join, idle, rewind, outgrow their bucket and leave. One that leaves has filled its slot with NaN."""
     rng = random.Random(seed)
     window = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40} if seed % 2 else {}
-    model = load("gpu", tiny.write_model(tmp_path, **window))._batch.model
+    engine = load("gpu", tiny.write_model(tmp_path, **window))
+    model = engine._batch.model
     sides = [buckets.BucketedCaches(model, 10**6), cpu.RowCaches()]
     sides[0].folds = seed % 3 == 0
     lengths = {}
@@ -141,28 +142,31 @@ def test_a_finished_request_raises_the_peak_by_no_more_than_its_prefix(load, tmp
         engine.step()
 
     def peak_of(steps):
-        mx.synchronize(engine._lock._stream)
+        mx.synchronize(engine._thread.stream)
         mx.reset_peak_memory()
         for _ in range(steps):
             engine.step()
-            mx.synchronize(engine._lock._stream)
+            mx.synchronize(engine._thread.stream)
         return mx.get_peak_memory()
 
     before, after = peak_of(3), peak_of(8)
     assert first.result and after - before <= 72 * 2 * 2 * 4 * 256 * 4
 
 
-@pytest.mark.parametrize(("wired", "before", "limits"), [("", 0, [500]), ("", 900, [500, 900]), ("0", 0, [])])
-def test_only_the_weights_are_wired(wired, before, limits, monkeypatch):
+@pytest.mark.parametrize(("wired", "before", "limits"), [("", 0, [600]), ("", 900, [600, 900]), ("0", 0, [])])
+def test_only_the_weights_and_the_cache_of_buffers_are_wired(wired, before, limits, monkeypatch):
     asked = []
     monkeypatch.setenv("MINIGEN_WIRED", wired)
     monkeypatch.setattr(device, "on_cpu", lambda: False)
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(device, "BUFFER_CACHE_BYTES", 100)
+    monkeypatch.setattr(device, "memory_bytes", lambda: 1000)
+    monkeypatch.setattr(mx, "clear_cache", lambda: asked.append("cleared"))
     monkeypatch.setattr(mx, "get_active_memory", lambda: 0)
     monkeypatch.setattr(mx, "set_cache_limit", lambda _: 0)
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: asked.append(limit) or before)
     device.tune_memory(500)
-    assert asked == limits
+    assert asked == (["cleared", *limits] if limits else [])
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "gpu"])

@@ -64,10 +64,25 @@ def test_gemma_for_images_gives_its_text_model(prefix, tmp_path, monkeypatch):
     assert_equal(nested, plain, monkeypatch)
 
 
+def test_mistral_for_images_gives_its_text_model(tmp_path, monkeypatch):
+    def nest(weights):
+        for name in list(weights):
+            weights[f"language_model.{name}"] = weights.pop(name)
+        weights["vision_tower.patch_conv.weight"] = weights["multi_modal_projector.norm.weight"] = mx.ones((2, 2))
+
+    folder = tiny.write_model(tmp_path, model_type="mistral", head_dim=32, edit=nest)
+    text = json.loads((folder / "config.json").read_text())
+    outer = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "text_config": text}
+    (folder / "config.json").write_text(json.dumps(outer))
+    ours, theirs = minigen.load(folder).logits(PROMPT[:70]), peer.load(folder, mx.float32)(mx.array([PROMPT[:70]]))[0]
+    assert mx.allclose(ours, theirs, atol=TOLERANCE)
+
+
 def test_gemma_never_runs_in_float16(tmp_path, monkeypatch):
     monkeypatch.setattr(minigen.models.device, "default_dtype", lambda: None)  # as on a GPU
     folder = tiny.write_model(tmp_path, **FAMILIES["gemma3"], dtype=mx.float16)
-    assert minigen.load(folder)._batch.model.norm.dtype == mx.bfloat16
+    with minigen.load(folder) as engine:
+        assert engine._batch.model.norm.dtype == mx.bfloat16
     with pytest.raises(minigen.ModelError, match="overflows in float16"):
         minigen.load(folder, dtype="float16")
 

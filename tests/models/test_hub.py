@@ -116,12 +116,45 @@ def test_another_revision_does_not_stand_in_for_main(hub, tmp_path):
     assert locate(NAME) != pinned == locate(NAME, pinned.name)
 
 
-def test_an_interrupted_download_is_resumed(hub):
+def test_an_interrupted_download_keeps_its_finished_files(hub):
     hub.fault = "weights"
     with pytest.raises(ModelError):
         locate(NAME)
     hub.fault, hub.fetched = None, []
     assert fetched() and "model-00001-of-00002.safetensors" not in hub.fetched
+
+
+def test_finders_files_in_the_cache_do_no_harm(hub):
+    home = locate(NAME).parent.parent
+    for name in ("refs/.DS_Store", "refs/._main", "snapshots/.DS_Store"):
+        (home / name).write_bytes(b"\0\5\x16\xff\xb0")
+    hub.requests = 0
+    assert fetched() and hub.requests == 0
+
+
+def test_a_cache_that_lacks_the_template_is_completed_or_refused(hub):
+    for file in hub.files.keys() - {"tokenizer_config.json", "chat_template.jinja"}:
+        huggingface_hub.hf_hub_download(NAME, file)
+    hub.fault = "RepoNotFound"
+    with pytest.raises(ModelError):
+        load(NAME)
+    hub.fault, hub.fetched = None, []
+    engine = load(NAME)
+    assert engine.tokenize("hi") != engine.tokenize("hi", raw=True) and "safetensors" not in str(hub.fetched)
+
+
+def test_a_model_that_has_no_template_needs_the_hub_only_once(hub, tmp_path):
+    hub.publish(tiny.write_model(tmp_path / "base", template=None))
+    locate(NAME)
+    hub.requests = 0
+    assert locate(NAME) and hub.requests == 0
+
+
+def test_a_missing_tokenizer_is_refused_before_the_weights_are_fetched(hub):
+    del hub.files["tokenizer.json"]
+    with pytest.raises(ModelError, match="has no tokenizer.json"):
+        load(NAME)
+    assert "safetensors" not in str(hub.fetched)
 
 
 def test_a_config_is_refused_before_the_weights_are_fetched(hub, tmp_path):

@@ -1,9 +1,12 @@
 """`/v1/responses`, with the official client."""
 
+import json
+
 import openai
 import pytest
+from openai.types.responses import Response
 
-from tests.server.serving import HELLO, Wrapper, create
+from tests.server.serving import HELLO, Wrapper, create, raw
 
 
 def respond(client, **options):
@@ -74,3 +77,13 @@ def test_client_metadata_is_ignored_and_a_reference_is_explained(client):
     assert client.responses.create(model="any", input="Hi.", extra_body={"client_metadata": {"app": "x"}}).output
     with pytest.raises(openai.BadRequestError, match="store: false"):
         client.responses.create(model="any", input=[{"type": "item_reference", "id": "msg_1"}])
+
+
+def test_a_response_has_all_that_the_spec_requires_and_takes_values_that_change_nothing(client):
+    tool = {"type": "function", "name": "f", "defer_loading": False, "allowed_callers": ["direct"]}
+    body = {"input": "Hi.", "tools": [tool], "reasoning": {"context": "auto", "mode": "standard"}}
+    status, response, _ = raw(client, "POST", "/v1/responses", json.dumps(body | {"max_tool_calls": 3}))
+    required = {"id", "object", "created_at", "error", "incomplete_details", "instructions", "model", "tools", "output"}
+    required |= {"parallel_tool_calls", "metadata", "tool_choice", "temperature", "top_p"}
+    assert status == 200 and required <= response.keys() and {"strict", "parameters"} <= response["tools"][0].keys()
+    Response.model_validate(response)
