@@ -1,28 +1,38 @@
-"""Numbers as people write them: in digits, in English words, and in Unicode's numerals, such as ½ and 万."""
+"""Numbers as people write them: in digits, in English words, and in Unicode's numerals, such as ½ and 万.
+
+A text is cut into parts, and parts that belong together form a run: "two", "hundred" and "five", or "2.5" and
+"million". A run, with the sign and the currency around it, is one mention. The cost is linear in the text.
+"""
 
 import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from minigen.extract.chunks import Span
 
 UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+UNITS += " seventeen eighteen nineteen"
 ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth"
 ORDINALS += " fifteenth sixteenth seventeenth eighteenth nineteenth twentieth"
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-WORDS: dict[str, float] = {word: value for value, word in enumerate(f"{UNITS} seventeen eighteen nineteen".split())}
-WORDS |= {word: value for value, word in enumerate(ORDINALS.split(), 1)} | {
-    "thirtieth": 30,
-    "half": 0.5,
-    "quarter": 0.25,
-}
-WORDS |= {word: 10 * value for value, word in enumerate(TENS.split(), 2)}
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 1e3, "lakh": 1e5, "million": 1e6, "crore": 1e7, "billion": 1e9}
 SCALES |= {"trillion": 1e12}
-SCALE_LETTERS = {"k": 1e3, "m": 1e6, "mm": 1e6, "mn": 1e6, "b": 1e9, "bn": 1e9, "tn": 1e12}  # or metres, or a seat's
+WORDS: dict[str, float] = {word: value for value, word in enumerate(UNITS.split())}
+WORDS |= {word: value for value, word in enumerate(ORDINALS.split(), 1)}
+WORDS |= {word: 10 * value for value, word in enumerate(TENS.split(), 2)}
+WORDS |= {"thirtieth": 30, "half": 0.5, "quarter": 0.25} | SCALES
+# Scales that count only right after digits. Most European languages share the stems of "million" and "milliard".
+SUFFIXES = {
+    "k|tausend|тыс\\w*": 10**3,
+    "mm?|mn|mio|mln|млн|миллион\\w*|mill(?:[oó]n\\w*|ionen)|mil[hijy]+[ãõo]\\w+": 10**6,
+    "bn?|mrd|mld|млрд|миллиард\\w*|mill?[ijy]ar\\w*|bilh[ãõ]\\w+": 10**9,
+    "tn": 10**12,
+}
+SURE_SUFFIX = 3  # letters. A shorter one may also be metres or a seat's letter, unless the number is money.
+WHOLE_FRACTIONS = (2, 3, 4, 8, 16)  # denominators. With another, as in 4/5 or 120/80, each side may be a number too.
 
 _CHARACTERS = list(map(chr, range(0x10000)))
 _NUMERALS = "".join(each for each in _CHARACTERS if each.isnumeric() and not each.isdigit())
@@ -30,105 +40,86 @@ _CODES = "USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|SEK|NOK|DKK|PLN|Rs"
 _SYMBOLS = "".join(each for each in _CHARACTERS if unicodedata.category(each) == "Sc")
 LETTER = rf"[^\W\d_{_NUMERALS}]"
 CURRENCY = rf"(?:[A-Za-z]{{0,3}}[{_SYMBOLS}]|(?<![A-Z]{{2}})(?:{_CODES})(?![A-Za-z])\.?)"
-TERM = re.compile(
-    rf"""(?P<digits>\d{{1,3}}(?:[ '’\u00a0\u202f\u2009]\d{{3}}(?!\d))+(?:[.,]\d+)?
-    |(?<![\w.])\.\d+(?![.,]?\d)|\d+(?:[.,]\d+)*)(?P<exponent>[eE][-+]?\d\d?\b)?(?:(?:st|nd|rd|th)\b)?
-    (?:\ ?(?P<letters>(?i:{"|".join(SCALE_LETTERS)}))(?=(?:{_CODES})?(?!{LETTER}|\d)))?
-    |(?<!{LETTER})(?P<word>(?ai:{"|".join([*WORDS, *SCALES])}))(?P<plural>s)?(?!{LETTER})|(?P<numeral>[{_NUMERALS}])""",
+PART = re.compile(
+    rf"""(?P<digits>
+        (?<![/\d])(?:(?P<whole>\d{{1,3}})[-\ ](?=\d/))?(?P<above>\d{{1,3}})[/⁄](?P<below>[1-9]\d{{0,2}})(?![.,/]?\d)
+      | \d{{1,3}}(?:[ '’\u00a0\u202f\u2009]\d{{3}}(?!\d))+(?:[.,]\d+)?     # 1 200 000
+      | (?<![\w.])\.\d+(?![.,]?\d)                                        # .5
+      | \d+(?:[.,]\d+)*                                                   # 1,249.50
+    )(?P<exponent>[eE][-+]?\d\d?\b)?(?:(?:st|nd|rd|th)\b)?
+    (?:\s?(?P<suffix>(?i:{"|".join(SUFFIXES)}))(?=(?:{_CODES})?(?!{LETTER}|\d)))?
+    | (?<!{LETTER})(?P<word>(?ai:{"|".join(WORDS)}))(?P<plural>s)?(?!{LETTER})
+    | (?P<numeral>[{_NUMERALS}])""",
     re.VERBOSE,
 )
-BETWEEN_TERMS = re.compile(r"[-\s]{0,3}(?P<and>(?:and\s)?(?:an?\s|of\sa\s)?)", re.IGNORECASE)
+BETWEEN_PARTS = re.compile(r"[-\s]{0,3}(?P<and>and\s)?(?:an?\s|of\sa\s)?", re.IGNORECASE)
+BETWEEN_ENDS = re.compile(rf" ?(?:[-–]|to|and) ?{CURRENCY}?")  # of a range
 # A dash after a letter or a digit is a hyphen. One with a space after it may be a minus or a bullet.
 BEFORE = re.compile(
-    rf"(?:(?P<bracket>\()|(?P<minus>(?<![A-Za-zÀ-ž\d)%°.-])[-−–](?P<gap> )?|\b(?i:minus|negative) ))?"
-    rf"(?P<money>{CURRENCY} ?(?P<inner_minus>[-−–](?=\Z))?)?\Z"
+    rf"(?:(?P<bracket>\()|(?P<minus>(?<![A-Za-zÀ-ž\d)%°.-])[-−–](?P<gap> )?|\b(?i:minus|negative) |[負负]|マイナス)"
+    rf"|\b(?P<less>menos?|moins) )?(?P<money>{CURRENCY} ?(?P<inner_minus>[-−–](?=\Z))?)?\Z"
 )
 AFTER = re.compile(rf"(?P<trailing>-(?![\w-]| ?[a-z\d{_SYMBOLS}]))?(?P<money> ?{CURRENCY})?(?P<bracket>\))?")
 IN_A_ROW_OF_CELLS = re.compile(r"(?<=[^\s\d],)|[\d.,]+,[^\W\d]")  # a comma beside it has no space after it
 
 
-class Figure(NamedTuple):
+class Mention(NamedTuple):
+    """Words that state a number, a date or a time."""
+
     span: Span
-    readings: list[str]  # as JSON has them. There are none if it is no figure after all, as "1.2.3" is not.
+    candidates: list[Any]  # what they may mean: Decimals, or texts in ISO's form. "1.2.3" has none.
 
 
-def numbers(text: str, within: Span) -> Iterator[Figure]:
-    """One may lie inside another, as 150 does in "2 150", where the space may part the columns of a table."""
-    runs: list[list[re.Match[str]]] = []
-    for term in TERM.finditer(text, *within):
-        if runs and _continues(runs[-1], term):
-            runs[-1].append(term)
+class Part(NamedTuple):
+    form: Literal["digits", "word", "numeral"]
+    span: Span
+    values: list[Decimal]  # what it may mean by itself. "1,234" has two values, and "hundreds" none.
+    scale: int = 0  # if it multiplies what stands before it, as "hundred" and 万 do
+    suffix: str = ""
+    inner: str = ""  # a pattern for the numbers that it may also consist of, as "2 150" may be two columns
+
+
+def numbers(text: str, within: Span) -> Iterator[Mention]:
+    runs: list[list[Part]] = []
+    for part in (part for found in PART.finditer(text, *within) for part in _parts(found)):
+        if runs and _continues(text, runs[-1], part):
+            runs[-1].append(part)
         else:
-            runs.append([term])
-    for run in runs:
-        digits, figure = run[0]["digits"] or "", _signed(run, within)
-        are_cells = "," in digits and (not figure.readings or IN_A_ROW_OF_CELLS.match(text, run[0].start()))
-        if are_cells or (" " in digits and " 0" not in digits):
-            for part in re.compile("[^,]+" if are_cells else r"\S+").finditer(text, *figure.span):
-                yield from numbers(text, part.span())
-        if not are_cells:
-            yield figure
+            runs.append([part])
+    for run, following in itertools.zip_longest(runs, runs[1:]):
+        for inner in re.compile(run[0].inner).finditer(text, *run[0].span) if run[0].inner else ():
+            yield from numbers(text, inner.span())
+        yield _mention(text, _with_shared_scale(text, run, following), within)
 
 
-def possible_numbers(figures: list[Figure], words: str) -> set[str]:
-    """What words that code does not know could make of these: a scale or a sign, or of two a fraction or a price."""
-    values = [[abs(Decimal(reading)) for reading in figure.readings] for figure in figures]
-    sizes = []
-    for value in values[0] if len(values) == 1 else ():
-        has_scale = value >= 100 and not words[figures[0].span[1] - 1].isdigit()
-        sizes += [value] if has_scale else [value.scaleb(power) for power in (0, 2, 3, 4, 5, 6, 7, 8, 9, 12)]
-    for first, second in itertools.product(*values) if len(values) == 2 else ():
-        sizes += [first + second / 10, first + second / 100, first / (second or 1), second / (first or 1)]
-    signs = {-1 if reading.startswith("-") else 1 for figure in figures[:1] for reading in figure.readings}
-    if figures and re.search(LETTER, words[: figures[0].span[0]]):
-        signs.add(-1)
-    return {as_json(sign * size) for size in sizes for sign in signs}
+def possible_numbers(mentions: list[Mention]) -> set[Decimal]:
+    """What words that code does not know could make of one number, by a scale, or of two, as a price or a fraction."""
+    match [mention.candidates for mention in mentions]:
+        case [values]:
+            return {value.scaleb(power) for value in values for power in (0, 2, 3, 4, 5, 6, 7, 8, 9, 12)}
+        case [firsts, seconds]:
+            pairs = [(first, second) for first in firsts for second in seconds if first and second]
+            return {value for a, b in pairs for value in (a + b / 10, a + b / 100, a / b, b / a)}
+    return set()
 
 
-def as_json(number: Decimal) -> str:
-    """The shortest form, so that 12.00 fits an integer and equal numbers are equal texts."""
-    text = f"{number:f}"
-    return (text.rstrip("0").rstrip(".") if "." in text else text) if number else "0"
-
-
-def _continues(run: list[re.Match[str]], term: re.Match[str]) -> bool:
-    between = BETWEEN_TERMS.fullmatch(term.string, run[-1].end(), term.start())
-    if not between or term["digits"]:
-        return bool(between and run[-1]["numeral"] and not between[0])
-    if _scale(term):
-        return not between["and"].startswith("and")
-    is_fraction = _value(term) < 1 and bool(term["numeral"] or between["and"].startswith("and"))
-    return is_fraction or (not run[0 if term["word"] else -1]["digits"] and bool(_sizes([*run, term])))
-
-
-def _value(term: re.Match[str]) -> Decimal:
-    word = (term["word"] or "").lower()
-    return Decimal(WORDS.get(word, SCALES.get(word, 0)) if word else unicodedata.numeric(term[0][0]))
-
-
-def _scale(term: re.Match[str]) -> Decimal | None:
-    is_scale = term["word"].lower() in SCALES if term["word"] else term["numeral"] and _value(term) in (10, 100, 1000)
-    return _value(term) if is_scale or (term["numeral"] and _value(term) >= 10_000) else None
-
-
-def _sizes(run: list[re.Match[str]]) -> list[Decimal]:
-    """What stands before the largest scale multiplies it, and what stands after it is added."""
-    scales = [_scale(term) or 0 for term in run]
-    if scale := max(scales):
-        at = scales.index(scale)
-        factors = _sizes(run[:at]) if at else [] if run[0]["plural"] else [Decimal(1)]
-        rests = [rest for rest in _sizes(run[at + 1 :]) if 1 <= rest < scale] if run[at + 1 :] else [Decimal(0)]
-        return [factor * scale + rest for factor in factors for rest in rests]
-    *earlier, last = run
-    if earlier:  # as in twenty-one, or 3½
-        return [size + _value(last) for size in _sizes(earlier) if not last["digits"] and _may_add(size, _value(last))]
-    if not last["digits"]:
-        return [] if last["plural"] else [_value(last)]
-    return [Decimal(plain + (last["exponent"] or "")) for plain in _without_grouping(last["digits"])]
-
-
-def _may_add(size: Decimal, more: Decimal) -> bool:
-    return size % 1 == 0 if 0 < more < 1 else 20 <= size < 100 and size % 10 == 0 and 0 < more < 10
+def _parts(found: re.Match[str]) -> list[Part]:
+    """One, unless the digits turn out to be the cells of a CSV row."""
+    span, digits, suffix = found.span(), found["digits"], found["suffix"] or ""
+    if word := (found["word"] or "").lower():
+        return [Part("word", span, [] if found["plural"] else [Decimal(WORDS[word])], int(SCALES.get(word, 0)))]
+    if not digits:
+        value = Decimal(str(unicodedata.numeric(found["numeral"])))
+        return [Part("numeral", span, [value], int(value) if value in (10, 100, 1000) or value >= 10_000 else 0)]
+    if found["below"]:
+        fraction = Decimal(found["above"]) / Decimal(found["below"])
+        is_one_number = found["whole"] or (fraction < 1 and int(found["below"]) in WHOLE_FRACTIONS)
+        return [Part("digits", span, [int(found["whole"] or 0) + fraction], 0, suffix, "" if is_one_number else r"\d+")]
+    values = [Decimal(plain + (found["exponent"] or "")) for plain in _without_grouping(digits)]
+    if "," in digits and (not values or IN_A_ROW_OF_CELLS.match(found.string, span[0])):
+        cells = re.compile("[^,]+").finditer(found.string, *span)
+        return [part for cell in cells for each in PART.finditer(cell.string, *cell.span()) for part in _parts(each)]
+    return [Part("digits", span, values, 0, suffix, r"\S+" if " " in digits and " 0" not in digits else "")]
 
 
 def _without_grouping(written: str) -> Iterator[str]:
@@ -140,18 +131,64 @@ def _without_grouping(written: str) -> Iterator[str]:
             yield f"0{whole.replace(grouping, '')}.{fraction}"
 
 
-def _signed(run: list[re.Match[str]], within: Span) -> Figure:
-    text, start, end = run[0].string, run[0].start(), run[-1].end()
+def _continues(text: str, run: list[Part], part: Part) -> bool:
+    if not (between := BETWEEN_PARTS.fullmatch(text, run[-1].span[1], part.span[0])):
+        return False
+    if part.form == "digits":  # only as in 2千222
+        return run[-1].form == "numeral" and not between[0]
+    if part.scale:
+        return not between["and"]
+    if any(value < 1 for value in part.values) and (part.form == "numeral" or between["and"]):  # 3½, or two and a half
+        return True
+    neighbour = run[0] if part.form == "word" else run[-1]
+    return neighbour.form != "digits" and bool(_sizes([*run, part]))  # twenty-one, but not "2 one-way tickets"
+
+
+def _sizes(run: list[Part]) -> list[Decimal]:
+    """What stands before the largest scale multiplies it, and what stands after it is added."""
+    if len(run) == 1:
+        return run[0].values
+    largest = max(run, key=lambda part: part.scale)
+    if not largest.scale:
+        return [size + more for size in _sizes(run[:-1]) for more in run[-1].values if _may_add(size, more)]
+    before, after = run[: run.index(largest)], run[run.index(largest) + 1 :]
+    products = [factor * largest.scale for factor in _sizes(before)] if before else largest.values
+    if not after:
+        return products
+    return [product + rest for product in products for rest in _sizes(after) if 1 <= rest < largest.scale]
+
+
+def _may_add(size: Decimal, more: Decimal) -> bool:
+    """A fraction may follow a whole number, and a unit one of the tens."""
+    return size % 1 == 0 if 0 < more < 1 else size in range(20, 100, 10) and 0 < more < 10
+
+
+def _with_shared_scale(text: str, run: list[Part], following: list[Part] | None) -> list[Part]:
+    """In "$150-250k" and "2 to 3 million", the scale is the first number's too. In "500-2k" it is not."""
+    [first, *rest] = run
+    if not following or rest or first.suffix or not BETWEEN_ENDS.fullmatch(text, first.span[1], following[0].span[0]):
+        return run
+    if not any(low < high for low in first.values for high in following[0].values):
+        return run
+    scales = [part._replace(span=first.span) for part in following[1:2] if part.scale]
+    return [first._replace(suffix=following[0].suffix), *scales]
+
+
+def _mention(text: str, run: list[Part], within: Span) -> Mention:
+    start, end = run[0].span[0], run[-1].span[1]
     before = next(BEFORE.finditer(text, max(start - 20, within[0]), start))
     after = next(AFTER.finditer(text, end, within[1]))
-    sizes = _sizes(run)
-    if letters := run[0]["letters"]:
-        scaled = [size * Decimal(SCALE_LETTERS[letters.lower()]) for size in sizes]
-        sizes = scaled if before["money"] or after["money"] else sizes + scaled
-    signs = [1]
-    if (before["bracket"] and after["bracket"]) or before["gap"]:  # an accountant's minus, or just an aside
-        signs = [-1, 1]
+    sizes, suffix, is_money = _sizes(run), run[0].suffix, before["money"] or after["money"]
+    for pattern, scale in SUFFIXES.items():
+        if re.fullmatch(pattern, suffix, re.IGNORECASE):
+            scaled = [size * scale for size in sizes]
+            sizes = scaled if is_money or len(suffix) >= SURE_SUFFIX else sizes + scaled
+    negatives = [size.copy_negate() for size in sizes]
+    if (before["bracket"] and after["bracket"]) or before["gap"]:  # an accountant's minus, or an aside or a bullet
+        is_amount = is_money or not text[start:end].isalnum()  # unlike the year in "Smith (2006)"
+        sizes = negatives + sizes if is_amount or before["gap"] else sizes
+    elif before["less"]:  # "menos 5" is -5, and "al menos 5" is at least 5
+        sizes += negatives
     elif before["minus"] or before["inner_minus"] or after["trailing"]:
-        signs = [-1]
-    start, end = (before.start(), max(end, after.end("trailing"))) if signs == [-1] else (start, end)
-    return Figure((start, end), list(dict.fromkeys(as_json(sign * size) for sign in signs for size in sizes)))
+        sizes, start, end = negatives, before.start(), max(end, after.end("trailing"))
+    return Mention((start, end), list(dict.fromkeys(sizes)))

@@ -6,13 +6,13 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from minigen.extract.amounts import LETTER, ORDINALS, Figure, numbers
+from minigen.extract.amounts import LETTER, ORDINALS, Mention, numbers
 from minigen.extract.chunks import Span
 
 MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august", "september", "october"]
 MONTHS += ["november", "december"]
 MONTH_NUMBERS = {name: number for number, month in enumerate(MONTHS, 1) for name in (month, month[:3])} | {"sept": 9}
-EITHER_CENTURY = range(35, 69)  # two-digit years; below these they are in this century, and above in the last
+SHORT_YEARS = range(1935, 2069)  # those that two digits may stand for. POSIX's rule ends at 2068.
 ZONES = {"Z": 0, "UT": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EST": -5, "EDT": -4, "PST": -8, "PDT": -7}
 
 _MONTH = rf"(?<![a-z])(?:{'|'.join(MONTH_NUMBERS)})(?!{LETTER})"
@@ -28,48 +28,53 @@ COUNTED_FROM = re.compile(
     r"(day|week|month|year)s? (before|after|from|since|following|prior to)( the)? \Z", re.IGNORECASE
 )
 TIME = re.compile(
-    r"""(?:(?<![\d:])(?P<hour>\d\d?)(?:[:h](?P<minute>\d\d)(?::(?P<second>\d\d)(?P<fraction>\.\d{1,6})?\d*)?(?!:?\d)
+    r"""(?:(?<![\d:])(?P<hour>\d\d?)(?:[:h](?P<minute>\d\d)(?::(?P<second>\d\d)(?P<fraction>\.\d{1,6}|,\d{3}\b)?\d*)?(?!:?\d)
     |(?:\.(?P<dotted>\d\d))?(?=\s?[AaPp]\.?[Mm]\b))|\b(?P<noon>[Nn]oon)\b)
     (?:\s?(?P<half>[AaPp])(?:[Mm]\b|\.[Mm]\b\.?)|\ (?:in\ the|at)\ (?P<when>morning|afternoon|evening|night)\b)?
-    (?:\ ?(?P<zone>Z\b|[A-Z]{1,4}[TZ]\b|(?:[A-Z]\w+\ )+[Tt]ime\b))?
+    (?:\ ?(?P<zone>(?:Z|UTC?|GMT|[ECMP][SD]?T|[CEW]ES?T|MES?Z|MSK|(?:A[ECWK]?|N|NZ|H)[SD]T|(?:[BIJK]|SA)ST
+      |[CEW]AT|(?:SG|HK|BR|PK|PH|IC|MY)T)\b|(?:[A-Z]\w+\ )+[Tt]ime\b))?
     (?P<offset>(?(zone)|(?(second)|(?=\+|\ [-+]\d{4})))\ ?[-+−]\d\d?(?::?\d\d)?(?!:?\d))?""",
     re.VERBOSE,
 )
 BESIDE_A_DATE = re.compile(r"[-–,@T\s]{0,3}(?:(?:at|on|from) )?(?:the )?(?:[A-Z][a-z]+day,? )?")
 
 
-def dates(text: str, within: Span) -> Iterator[Figure]:
+def dates(text: str, within: Span) -> Iterator[Mention]:
     first = within[0]
     blanked = _without_times(text[first : within[1]])
-    for (start, end), readings in _dates_in(blanked):
+    for (start, end), candidates in _dates_in(blanked):
         is_counted_from = COUNTED_FROM.search(blanked, max(start - 30, 0), start)  # as in "two weeks before"
-        if readings:
-            yield Figure((first + start, first + end), [] if is_counted_from else list(dict.fromkeys(readings)))
+        if candidates:
+            yield Mention((first + start, first + end), [] if is_counted_from else list(dict.fromkeys(candidates)))
 
 
-def times(text: str, within: Span) -> Iterator[Figure]:
-    return (Figure(found.span(), _time(found)) for found in TIME.finditer(text, *within))
+def times(text: str, within: Span) -> Iterator[Mention]:
+    return (Mention(found.span(), _time(found)) for found in TIME.finditer(text, *within))
 
 
-def date_times(text: str, within: Span) -> Iterator[Figure]:
+def date_times(text: str, within: Span) -> Iterator[Mention]:
     clocks = list(times(text, within))
     for day, clock in itertools.product(dates(text, within), clocks):
         (start, first_end), (second_start, end) = sorted([day.span, clock.span])
         if second_start < first_end or BESIDE_A_DATE.fullmatch(text, first_end, second_start):
-            readings = [f"{one}T{other}" for one in day.readings for other in clock.readings]
-            yield Figure((start, max(first_end, end)), readings)
+            candidates = [f"{one}T{other}" for one in day.candidates for other in clock.candidates]
+            yield Mention((start, max(first_end, end)), candidates)
 
 
 def possible_moments(kind: str, words: str) -> set[str]:
     """What words that code does not know could make of the parts that it does. Such a word may be the month."""
     blanked, found = _without_times(words), list(TIME.finditer(words))
     parts = re.findall(rf"(?<!\d){PART}", blanked, re.IGNORECASE)
-    days = [day for figure in dates(words, (0, len(words))) for day in figure.readings if len(parts) <= 3]
+    days = [day for mention in dates(words, (0, len(words))) for day in mention.candidates if len(parts) <= 3]
     if any(re.fullmatch(r"\d{4}", part) for part in parts) and not COUNTED_FROM.search(re.split(r"\d", words)[0]):
         has_word = len(parts) == 2 and all(map(str.isdigit, parts)) and re.search(f"{LETTER}{{3}}", blanked)
-        for month in MONTHS if has_word else [None] if len(parts) == 3 else []:
-            days += _in_any_order(*parts, *filter(None, [month]))
-    clocks = _time(found[0]) + _time(found[0], "p") if len(found) == 1 else []
+        if has_word:
+            days += [day for month in MONTHS for day in _in_any_order(parts[0], parts[1], month)]
+        elif len(parts) == 3:
+            days += _in_any_order(*parts)
+    clocks = _time(found[0]) if len(found) == 1 else []
+    if clocks and not found[0]["second"] and not found[0][0].startswith("0"):  # "8:00", but not a log's "08:00:00"
+        clocks += _time(found[0], "p")
     return {"date": set(days), "time": set(clocks)}.get(kind, {f"{day}T{clock}" for day in days for clock in clocks})
 
 
@@ -93,9 +98,9 @@ def _dates_in(text: str) -> Iterator[tuple[Span, list[str]]]:
             continue  # as in "On March 5, 20 people came"
         elif len(second) == 4 and second.isdigit() and separator not in "-/":
             continue  # as in "March 2024, 5 people"
-        readings = _in_any_order(first, second, third)
+        candidates = _in_any_order(first, second, third)
         is_dotted = separator == "." and len(third) == 4  # whoever writes dots puts the day before the month
-        yield found.span(1), readings[:1] if is_dotted else readings
+        yield found.span(1), candidates[:1] if is_dotted else candidates
 
 
 def _in_any_order(first: str, second: str, third: str) -> list[str]:
@@ -112,12 +117,11 @@ def _in_any_order(first: str, second: str, third: str) -> list[str]:
 def _date(year: str, month: str, day: str) -> list[str]:
     """None if there is no such day, and two if the century is in doubt."""
     with contextlib.suppress(ValueError, IndexError):
-        day = day if day.isdigit() else [figure.readings[0] for figure in numbers(day, (0, len(day)))][0]
+        day = day if day.isdigit() else [str(mention.candidates[0]) for mention in numbers(day, (0, len(day)))][0]
         if len(year) in (2, 4) and len(day) <= 2:
             years = [int(year)]
             if len(year) == 2:
-                years = [1900 + int(year)] * (int(year) >= EITHER_CENTURY.start)
-                years += [2000 + int(year)] * (int(year) < EITHER_CENTURY.stop)
+                years = [century + int(year) for century in (1900, 2000) if century + int(year) in SHORT_YEARS]
             number = MONTH_NUMBERS.get(month.lower()) or int(month)
             return [datetime.date(each, number, int(day)).isoformat() for each in years]
     return []
@@ -130,7 +134,9 @@ def _time(found: re.Match[str], half: str = "") -> list[str]:
     if half and hour <= 12:
         hour = hour % 12 + 12 * (half == "p" and not (found["when"] == "night" and hour % 12 < 5))
     with contextlib.suppress(ValueError, KeyError):
-        clock = datetime.time(hour, minute, int(found["second"] or 0)).isoformat() + (found["fraction"] or "")
+        clock = datetime.time(hour, minute, int(found["second"] or 0)).isoformat() + (found["fraction"] or "").replace(
+            ",", "."
+        )
         offset = datetime.timedelta(hours=ZONES[found["zone"] or "Z"])
         if shift := re.search(r"(\D)(\d\d??):?(\d\d)?$", found["offset"] or ""):
             offset += (1 if shift[1] == "+" else -1) * datetime.timedelta(

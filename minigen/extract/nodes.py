@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from minigen.extract.chunks import Span, overlap
-from minigen.extract.figures import Pointed
+from minigen.extract.mentions import Kinds, Phrase
 from minigen.extract.shapes import Shape
 
 
@@ -21,8 +21,10 @@ class Node:
     chunk: Span
     span: Span | None = None  # for an object, that of its most telling field
     likelihood: float = 1.0
-    words: Pointed | None = None  # of a figure, until they are settled as its value
-    meant: set[str] | None = None  # if the model wrote that value in place of the words
+    written: Any = None  # a scalar as the model wrote it
+    problem: str = ""  # why it was dropped
+    phrase: Phrase | None = None  # the words of a number, a date or a time
+    meant: set[Any] = field(default_factory=set)  # if the model wrote their value and did not copy them
 
     def __post_init__(self) -> None:
         self.declared = self.shape  # which may become one branch of this
@@ -30,14 +32,16 @@ class Node:
     @classmethod
     def of(cls, shape: Shape, value: Any, chunk: Span) -> "Node":
         node = cls(shape, value, chunk)
-        if shape.branches and not shape.figure:
+        if shape.branches and not shape.kinds:
             shape = node.shape = shape.narrowed(dumps(value))
         if isinstance(value, dict):
             node.value = {key: cls.of(shape.at(key), value[key], chunk) for key in value}
         elif isinstance(value, list):
             node.value = [cls.of(shape.at(at), item, chunk) for at, item in enumerate(value)]
-        elif isinstance(value, Number) and shape.is_a("string"):
-            node.value = str(value)
+        else:
+            node.written = json.loads(dumps(value))
+            if isinstance(value, Number) and shape.is_a("string"):
+                node.value = str(value)
         return node
 
     @property
@@ -47,23 +51,45 @@ class Node:
         return self.value if isinstance(self.value, dict) else {}
 
     @property
+    def place(self) -> Span:
+        return self.span or self.chunk
+
+    @property
     def is_quote(self) -> bool:
-        return type(self.value) is str and self.shape.is_quote and not self.shape.figure
+        return type(self.value) is str and self.shape.is_quote
 
     @property
-    def figure(self) -> str:
-        """Its kind, if it is one. A number is, wherever the schema allows it."""
+    def kinds(self) -> Kinds:
+        """Those of a value that code converts. A number is one, wherever the schema allows it."""
         if isinstance(self.value, Number) and not self.shape.is_judgement:
-            return "number"
-        return self.shape.figure if isinstance(self.value, str) else ""
+            return ("number",)
+        return self.shape.kinds if isinstance(self.value, str) else ()
 
     @property
-    def is_invented(self) -> bool:
-        return self.span is None and bool(self.is_quote or self.figure)
+    def is_empty(self) -> bool:
+        return all(leaf.value is None for _, leaf in self.leaves())
 
     @property
-    def is_missing(self) -> bool:
-        return self.value is None or self.is_invented
+    def is_in_text(self) -> bool:
+        return any(leaf.span for _, leaf in self.leaves())
+
+    @property
+    def is_made_up(self) -> bool:
+        """Whether a quote was not found, and nothing but labels and numbers was. Many texts have those by chance."""
+        leaves = [leaf for _, leaf in self.leaves()]
+        if any(leaf.span and (leaf.is_quote or leaf.kinds not in [(), ("number",)]) for leaf in leaves):
+            return False
+        lacks_a_quote = any(leaf.problem and leaf.shape.is_quote for leaf in leaves)
+        return self.is_empty or (lacks_a_quote and not self.fits)
+
+    @property
+    def fits(self) -> bool:
+        return self.declared.fits(self.json())
+
+    def drop(self, problem: str) -> None:
+        for _, leaf in list(self.leaves()):
+            leaf.value, leaf.span, leaf.phrase, leaf.problem = None, None, None, leaf.problem or problem
+        self.value = None
 
     def meets(self, other: "Node") -> bool:
         return bool(self.span and other.span and overlap(self.span, other.span))
@@ -81,9 +107,12 @@ class Node:
         if isinstance(self.value, list):
             return [item.plain() for item in self.value]
         if isinstance(self.value, dict):
-            kept = [key for key, field in self.value.items() if not field.is_missing or self.shape.at(key).fits("null")]
-            return {key: self.value[key].plain() for key in kept}
-        return None if self.is_invented else self.value
+            return {
+                key: each.plain()
+                for key, each in self.value.items()
+                if each.value is not None or each.declared.is_nullable
+            }
+        return self.value
 
     def json(self) -> str:
         return dumps(self.plain())

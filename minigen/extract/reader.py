@@ -7,136 +7,125 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any
 
 from minigen.chat.messages import with_system
 from minigen.constraint import JsonSchema
 from minigen.core.errors import MinigenError, RequestError
-from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import Prompt, Request, Result
 from minigen.extract.chunks import Span, cut, paragraphs, whole_records
-from minigen.extract.grounding import Finder
+from minigen.extract.grounding import Grounder
 from minigen.extract.nodes import Node, loads
-from minigen.extract.questions import Question
+from minigen.extract.questions import SHORT_TEXT, Query, Question, allowed
 
 ProgressCallback = Callable[[int, int], object]  # is told how many chunks have been read, and of how many
+BATCHES_AHEAD = 3  # of requests that are open, so that the batch stays full while one long answer is awaited
+MIN_TOKENS = 16  # for a chunk and its answer
 KEY_OR_SCALAR = re.compile(rb'"(?:[^"\\]|\\.)*"(?P<colon>\s*:)?|[^\s"\[\]{},]+')
 
 
-class ChunkEngine(Protocol):
-    vocabulary: Vocabulary
-    context: int
-    max_batch: int
-
-    @property
-    def _is_closed(self) -> bool: ...
-    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]: ...
-    def _encode_plainly(self, text: str) -> list[int]: ...
-    @property
-    def stream(self) -> Callable[..., Any]: ...
-
-
-class Reading(NamedTuple):
-    question: Any  # a `Question`, or whatever else has its `messages`
+@dataclass(frozen=True, eq=False)
+class ChunkRequest:
+    question: Any  # a `Question` or a `Query`
     chunk: Span
     constraint: JsonSchema
 
+    def on(self, chunk: Span) -> "ChunkRequest":
+        return replace(self, chunk=chunk)
+
 
 class Reader:
-    def __init__(
-        self, engine: ChunkEngine, text: str, options: dict[str, Any], progress: ProgressCallback | None
-    ) -> None:
+    def __init__(self, engine: Any, text: str, options: dict[str, Any], progress: ProgressCallback | None) -> None:
+        """`engine` is an `Engine`, which a later layer defines."""
         self.engine, self.text, self.progress = engine, text, progress
         self.options: dict[str, Any] = {"thinking": False, "show_schema": False} | options
         self.max_tokens = Request("?", **self.options).max_tokens  # which also checks the options
         self.system = self.options.pop("system", None)
         self.can_chat = engine.tokenize("?") != engine.tokenize("?", raw=True)
         self.results: list[Result[Any]] = []
-        self._reported: tuple[int, int] | None = None
+        self.written: list[tuple[str, Node]] = []  # every scalar of every answer, with its pointer
+        self.total = 0  # requests, with those that are still to run
 
     def size_of(self, question: Question, text: str = "") -> int:
-        return len(self.engine.tokenize(self._prompt(question, text), **self.options))
+        return len(self.engine.tokenize(self.prompt(question, text), **self.options))
 
-    def chunks(self, question: Question, within: Span) -> list[Span]:
-        """Each leaves room for `max_tokens`, or else for half of what the question leaves of the context."""
-        room = self.engine.context - self.size_of(question)
-        if room < 16:
+    def requests(self, question: Question, by_paragraph: bool = False) -> list[ChunkRequest]:
+        """One for each chunk, which leaves room for `max_tokens`, or else for half of what the question leaves."""
+        shape, unused = question.node.shape, self.engine.context - self.size_of(question)
+        if unused < MIN_TOKENS:
             raise RequestError(
-                f"the schema and instructions leave no room in a context of {self.engine.context} tokens"
+                f"the schema, instructions and examples leave no room in a context of {self.engine.context} tokens"
             )
-        longest = self.engine.context - min(self.max_tokens, room // 2)
+        longest = self.engine.context - min(self.max_tokens, unused // 2)
 
         def fits(chunk: str) -> bool:
             return self.size_of(question, chunk) <= longest
 
-        shape, size = question.node.shape, question.size
-        parts = [within]
-        if shape.is_list:
-            parts = list((paragraphs if shape.item.is_only_quote else whole_records)(self.text, within, size))
+        parts = (paragraphs if by_paragraph else whole_records)(self.text, (0, len(self.text)), question.size)
         # Labels have no place in the text, so one that was read twice could not be told from two equal ones.
         overlaps = not (shape.is_list and shape.item.is_only_labels)
-        return [chunk for part in parts for chunk in cut(self.text, part, size, fits, overlaps)]
+        chunks = [chunk for part in parts for chunk in cut(self.text, part, question.size, fits, overlaps)]
+        constraint = shape.constraint(question.wrapped(allowed(shape, question.skips_lists, len(chunks) > 1)))
+        return [ChunkRequest(question, chunk, constraint) for chunk in chunks if self.text[slice(*chunk)].strip()]
 
-    def read(self, readings: list[Reading], is_optional: bool = True) -> Iterator[tuple[Reading, Node]]:
-        return ((reading, self._node(reading, result)) for reading, result in self.results_of(readings, is_optional))
+    def read(self, requests: list[ChunkRequest], is_optional: bool = True) -> Iterator[tuple[ChunkRequest, Node]]:
+        return ((request, self._node(request, result)) for request, result in self.results_of(requests, is_optional))
 
-    def results_of(self, readings: list[Reading], is_optional: bool = True) -> Iterator[tuple[Reading, Result[Any]]]:
+    def results_of(
+        self, requests: list[ChunkRequest], is_optional: bool = True
+    ) -> Iterator[tuple[ChunkRequest, Result[Any]]]:
         """The answers, in order. Only a few requests exist at a time, so a long text costs little memory.
 
         If `is_optional`, a question for which the context or the budget is too small is passed over.
         """
-        streams: collections.deque[tuple[Reading, Any]] = collections.deque()
-        waiting = collections.deque(readings)
+        streams: collections.deque[tuple[ChunkRequest, Any]] = collections.deque()
+        self.total += len(requests)
         try:
-            while streams or waiting:
-                busy = sum(stream.result is None for _, stream in streams)
-                for reading in [waiting.popleft() for _ in range(min(self.engine.max_batch - busy, len(waiting)))]:
-                    try:
-                        streams.append((reading, self._start(reading)))
-                    except MinigenError:
-                        if not is_optional and not self.engine._is_closed:
-                            raise
-                self.report(
-                    unread=len(waiting) + sum(stream.result is None for _, stream in streams),
-                    more=len(streams) + len(waiting),
-                )
-                while streams and (result := streams[0][1].result):
-                    self.results.append(replace(result, value=None, logprobs=None))
-                    reading, _ = streams.popleft()
-                    if result.finish_reason not in ("error", "cancelled"):
-                        yield reading, result
-                with contextlib.suppress(MinigenError):  # its result tells of a failure
-                    next(streams[0][1] if streams else iter(()), None)  # runs the batch until the oldest has more text
+            for number, request in enumerate(requests, 1):
+                try:
+                    streams.append((request, self._start(request)))
+                except MinigenError:
+                    if not is_optional:
+                        raise
+                    self.total -= 1
+                most_open = BATCHES_AHEAD * self.engine.max_batch if number < len(requests) else 0
+                while len(streams) > most_open:
+                    yield from self._finish(*streams.popleft())
         finally:
             for _, stream in streams:
                 stream.close()
 
-    def report(self, unread: int = 0, more: int = 0) -> None:
-        """`more` requests have no entry in `results` yet, and of those `unread` have not ended."""
-        counts = len(self.results) + more - unread, len(self.results) + more
-        if self.progress and counts != self._reported:
-            self._reported = counts
-            self.progress(*counts)
+    def _finish(self, request: ChunkRequest, stream: Any) -> Iterator[tuple[ChunkRequest, Result[Any]]]:
+        with stream, contextlib.suppress(MinigenError):  # its result tells of a failure
+            list(stream)
+        self.results.append(replace(stream.result, value=None, logprobs=None))
+        if self.progress:
+            self.progress(len(self.results), self.total)
+        if stream.result.finish_reason not in ("error", "cancelled"):
+            yield request, stream.result
 
-    def _start(self, reading: Reading) -> Any:
-        text = self.text[slice(*reading.chunk)]
-        max_tokens = min(self.max_tokens, self.engine.context - self.size_of(reading.question, text))
-        options = self.options | {"constraint": reading.constraint, "max_tokens": max_tokens, "logprobs": 0}
-        return self.engine.stream(self._prompt(reading.question, text), **options)
+    def _start(self, request: ChunkRequest) -> Any:
+        text = self.text[slice(*request.chunk)]
+        # A table's JSON may well have a token for each character of the text, and no default should cut it off.
+        wanted = self.options.get("max_tokens", max(self.max_tokens, min(len(text), SHORT_TEXT)))
+        max_tokens = min(wanted, self.engine.context - self.size_of(request.question, text))
+        options = self.options | {"constraint": request.constraint, "max_tokens": max_tokens, "logprobs": 0}
+        return self.engine.stream(self.prompt(request.question, text), **options)
 
-    def _prompt(self, question: Question, text: str) -> Prompt:
+    def prompt(self, question: Question | Query, text: str) -> Prompt:
         messages = with_system(question.messages(text), self.system)
         if self.can_chat:
             return messages
         return self.engine._encode_plainly("".join(message["content"] + "\n\n" for message in messages))
 
-    def _node(self, reading: Reading, result: Result[Any]) -> Node:
-        question, value = reading.question, loads(result.text)
-        node = Node.of(question.node.declared, value[question.key] if question.key else value, reading.chunk)
+    def _node(self, request: ChunkRequest, result: Result[Any]) -> Node:
+        question, value = request.question, loads(result.text)
+        node = Node.of(question.node.declared, value[question.key] if question.key else value, request.chunk)
         for (_, leaf), likelihood in zip(node.leaves(), self._likelihoods(result)):
             leaf.likelihood = likelihood
-        Finder(self.text, reading.chunk, question.is_final).place(node)
+        self.written += node.leaves(question.pointer)
+        Grounder(self.text, request.chunk).place(node)
         return node
 
     def _likelihoods(self, result: Result[Any]) -> Iterator[float]:

@@ -3,6 +3,7 @@
 A shape only guides the reading. Whether a value fits is always left to the constraint.
 """
 
+import json
 import math
 import re
 from dataclasses import dataclass, replace
@@ -11,14 +12,15 @@ from typing import Any
 
 from minigen.automata.pattern import Approximation, parse_ecma
 from minigen.constraint import JsonSchema
+from minigen.constraint.json_schema import ArgumentsSchema
 from minigen.core.errors import ConstraintError
-from minigen.core.terms import follow
-from minigen.schema.classes import NUMERAL
+from minigen.core.load import Json
+from minigen.core.terms import derive_all
+from minigen.schema.classes import NUMERAL, OWN_PATTERN
 from minigen.schema.document import MAPS_OF_SCHEMAS, Document, Place
 
-Json = dict[str, Any]
 MAX_RATING_RANGE = 10
-MOMENT_KINDS = {kind: kind for kind in ("date", "time", "date-time")}
+CONVERTED = ("date-time", "date", "time", "number")
 UNIONS = {"anyOf", "oneOf"}
 # Under one of these, an object's fields depend on each other, so it cannot be read field by field.
 TIES = {*UNIONS, "if", "not", "enum", "const", "minProperties", "maxProperties", "patternProperties", "propertyNames"}
@@ -48,10 +50,17 @@ class Shape:
     def fits(self, text: str) -> bool:
         return self._constraint is not None and self._constraint.matches(text)
 
+    def fits_string(self, string: str) -> bool:
+        return self.fits(json.dumps(string, ensure_ascii=False))
+
+    @cached_property
+    def is_nullable(self) -> bool:
+        return self.fits("null")
+
     @cached_property
     def _constraint(self) -> JsonSchema | None:
         try:
-            return self.constraint({"allOf": [self.source]})
+            return ArgumentsSchema({"allOf": [self.source]} | self.preamble, extra_keys=self.settings["extra_keys"])
         except ConstraintError:  # nothing fits, as a schema may say of a part that is optional
             return None
 
@@ -94,7 +103,7 @@ class Shape:
         return key in self.keywords.get("required", ())
 
     def may_lack(self, key: str) -> bool:
-        return not self.requires(key) or self.at(key).fits("null")
+        return not self.requires(key) or self.at(key).is_nullable
 
     def is_a(self, kind: str) -> bool:
         return self.keywords.get("type") in (kind, [kind], [kind, "null"], ["null", kind])
@@ -132,21 +141,33 @@ class Shape:
     @property
     def is_quote(self) -> bool:
         """Whether a string here must stand in the text."""
-        return not self.is_judgement and "format" not in self.keywords and "pattern" not in self.keywords
+        return not self.is_judgement and not self.kinds
 
     @cached_property
-    def figure(self) -> str:
-        """The kind of a value that the model points at and code converts, and otherwise nothing."""
+    def kinds(self) -> tuple[str, ...]:
+        """What code converts the words to, if the value can be nothing but a number, a date or a time."""
         if self.is_judgement:
-            return ""
-        if self.is_a("string"):
-            return MOMENT_KINDS.get(str(self.keywords.get("format") or self.keywords.get("pattern")), "")
-        # Pydantic describes a Decimal as a number, or a string with a pattern.
-        others = [
-            each for each in self.branches if not each.is_a("null") and (each.figure or "pattern" not in each.keywords)
-        ]
-        is_decimal = len(others) == 1 and others[0].figure == "number"
-        return "number" if self.is_a("number") or self.is_a("integer") or is_decimal else ""
+            return ()
+        if self.branches:
+            found = [kind for branch in self.branches if not branch.is_a("null") for kind in branch.kinds or [None]]
+        else:
+            types = self.keywords.get("type")
+            of_type: dict[Any, Any] = {
+                "integer": "number",
+                "string": "number" if self.is_decimal else self.keywords.get("format"),
+            }
+            found = [
+                of_type.get(name, name) for name in (types if isinstance(types, list) else [types]) if name != "null"
+            ]
+        return tuple(kind for kind in CONVERTED if kind in found) if set(found) <= set(CONVERTED) else ()
+
+    @cached_property
+    def is_decimal(self) -> bool:
+        return NUMERAL in self.keywords or any(branch.is_decimal for branch in self.branches)
+
+    @property
+    def is_python_type(self) -> bool:
+        return OWN_PATTERN in self.keywords
 
     @property
     def is_only_quote(self) -> bool:
@@ -162,7 +183,7 @@ class Shape:
 
 
 def _is_found(pattern: str, key: str) -> bool:
-    return follow(parse_ecma(pattern, Approximation.UNDER), map(ord, key)).nullable
+    return derive_all(parse_ecma(pattern, Approximation.UNDER), map(ord, key)).nullable
 
 
 def _relocated(document: Document, place: Place, definitions: Json) -> Any:

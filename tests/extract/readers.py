@@ -6,6 +6,7 @@ import re
 
 import jsonschema
 
+from minigen.extract.questions import OPENING
 from tests.scripted import scripted
 
 STRING = {"type": "string"}
@@ -30,7 +31,7 @@ def reading(folder, answer, **options):
     def wish(prompt):
         engine.prompts.append(prompt)
         shown = json.loads(re.search(r"fits this schema:\n(.*)", prompt)[1])
-        chunk = prompt.rpartition("user: ")[2].rpartition("\n\n")[0].removeprefix("Text:\n")
+        chunk = prompt.rpartition("user: ")[2].rpartition("\n\n")[0].removeprefix(OPENING).removeprefix("Text:\n")
         value = answer(chunk)
         if isinstance(value, dict) and "properties" in shown:
             value = {key: value.get(key) for key in shown["properties"]}

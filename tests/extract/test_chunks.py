@@ -6,9 +6,10 @@ import re
 import pytest
 import tiny
 
+from minigen.extract import names
 from minigen.extract.chunks import cut
 from minigen.extract.extraction import extract
-from minigen.extract.reader import Reader
+from minigen.extract.reader import BATCHES_AHEAD
 from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record
 
 INTEGER = {"type": "integer"}
@@ -34,12 +35,12 @@ def test_pieces_cover_the_text_and_overlap(seed):
 @pytest.mark.parametrize("gap", [" ", "\n", "\n\n", ". ", "山"])
 def test_no_item_is_lost_or_cut_on_a_border(folder, gap):
     rng = random.Random(gap)
-    names = [f"N{number}{gap}M{number}{gap}Q" for number in range(40)]
-    text = "".join(name + gap + f"word{gap}" * rng.randrange(9) for name in names)
+    listed = [f"N{number}{gap}M{number}{gap}Q" for number in range(40)]
+    text = "".join(name + gap + f"word{gap}" * rng.randrange(9) for name in listed)
     whole_or_part = rf"N\d+{gap}M\d+{gap}Q|^[^Nw]*Q|N[^Q]*$"
     engine = reading(folder, lambda chunk: {"results": ["Nobody", *reversed(re.findall(whole_or_part, chunk))]})
-    result = checked(engine, text, listing(STRING))
-    assert (result.value, result.finish_reason) == (names, "stop")
+    result = checked(engine, text, listing(STRING), chunk_size=250)
+    assert (result.value, result.finish_reason) == (listed, "stop")
     assert len(engine.prompts) > 3
 
 
@@ -58,14 +59,14 @@ def test_numbers_keep_their_order_however_they_are_spelled(folder, text, values)
 
 
 def test_a_number_that_the_text_does_not_state_is_no_item(folder):
-    engine = reading(folder, lambda _: {"results": [4, -9, 77, 2]})
+    engine = reading(folder, lambda _: {"results": [4, 99, 77, 2]})
     assert checked(engine, "We had 4, then 9, then 2.", listing({"type": "number"})).value == [4, 2]
 
 
 def test_progress_ends_with_all_chunks_read(folder):
     calls = []
     engine = reading(folder, lambda _: {"results": [], "total": "1,234", "number": 1234})
-    text, schema = "It is 1,234. " * 100, record(total={"type": "number"}, names=listing(STRING))
+    text, schema = "It is 1,234. " * 200, record(total={"type": "number"}, names=listing(STRING))
     checked(engine, text, schema, progress=lambda *counts: calls.append(counts))
     assert calls[-1][0] == calls[-1][1] > 3 and all(done <= total for done, total in calls)
     assert len(set(calls)) == len(calls)
@@ -111,8 +112,8 @@ def test_equal_lines_of_an_invoice_are_each_an_item(folder, gap, quote):
     engine = reading(folder, lambda chunk: {"lines": invoice_lines(chunk)})
     result = checked(engine, text, record(lines=listing(LINE)), quote=quote, max_tokens=700)
     assert result.value == {"lines": invoice_lines(text)}
-    names = [span for pointer, span in result.spans.items() if pointer.endswith("name")]
-    assert names == [found.span() for found in re.finditer("bolt|nut", text) if quote]
+    places = [span for pointer, span in result.spans.items() if pointer.endswith("name")]
+    assert places == [found.span() for found in re.finditer("bolt|nut", text) if quote]
 
 
 def test_repeats_and_limits(folder):
@@ -141,11 +142,28 @@ def test_min_items_holds_for_the_whole_text(folder):
     assert checked(engine, text, record(["names"], names=listing(STRING, minItems=1) | {"items": LINE})).value == {}
 
 
-def test_an_item_with_an_invented_field_keeps_the_others(folder):
-    people = [{"name": "Ada", "town": "Leeds, England"}, {"name": "Bob", "town": "York"}]
-    engine = reading(folder, lambda _: {"results": people, **people[0]})
-    result = checked(engine, "Ada lives in Leeds.\nBob lives in York.", listing(record(name=STRING, town=STRING)))
-    assert result.value == [{"name": "Ada", "town": "Leeds"}, people[1]]
+def test_a_bad_row_costs_only_itself_and_is_reported(folder):
+    people = [{"name": "Ada", "town": "Paris"}, {"name": "Bob", "town": "York"}, {"name": "Cy", "town": "Rome"}]
+    engine, text = reading(folder, lambda _: {"results": people}), "Ada lives in Leeds.\nBob lives in York."
+    result = checked(engine, text, listing(record(name=STRING, town=STRING)))
+    assert (result.value, result.finish_reason) == ([people[1]], "incomplete")
+    assert {each.pointer: each.value for each in result.dropped} == {
+        "/0/name": "Ada",
+        "/0/town": "Paris",
+        "/2/name": "Cy",
+        "/2/town": "Rome",
+    }
+    result = checked(engine, text, listing(record(name=STRING, town=MAYBE)))
+    assert (result.value, result.finish_reason) == ([{"name": "Ada", "town": None}, people[1]], "stop")
+
+
+def test_the_default_budget_does_not_cut_a_long_table(tmp_path):
+    engine = reading(
+        tiny.write_model(tmp_path, max_position_embeddings=4096), lambda chunk: {"lines": invoice_lines(chunk)}
+    )
+    text = "".join(f"* part{number} x{number}; from our usual stock\n" for number in range(30))
+    result = checked(engine, text, record(lines=listing(LINE)))
+    assert (result.value, result.finish_reason) == ({"lines": invoice_lines(text)}, "stop") and len(result.tokens) > 512
 
 
 def test_a_nested_list_goes_on_across_pieces(folder):
@@ -181,10 +199,10 @@ def test_single_fields_beside_a_list_in_a_text_beyond_the_context(folder):
 
 
 def test_a_small_cache_makes_small_pieces(folder):
-    engine = reading(folder, lambda chunk: {"results": re.findall(r"N\d+Q", chunk)}, kv_cache_bytes=300 * 512)
-    names = [f"N{number}Q" for number in range(30)]
-    assert engine.context == 300
-    assert checked(engine, " and then we met with ".join(names), listing(STRING)).value == names
+    engine = reading(folder, lambda chunk: {"results": re.findall(r"N\d+Q", chunk)}, kv_cache_bytes=400 * 512)
+    listed = [f"N{number}Q" for number in range(30)]
+    assert engine.context == 400
+    assert checked(engine, " and then we met with ".join(listed), listing(STRING)).value == listed
 
 
 def test_examples_are_shown_where_the_context_has_room(folder, tmp_path):
@@ -192,7 +210,7 @@ def test_examples_are_shown_where_the_context_has_room(folder, tmp_path):
     for model, has_examples in [(roomy, True), (folder, False)]:
         engine = reading(model, lambda _: {"results": ["brass", "Ada"]})
         assert checked(engine, "We met Ada.", record(people=listing(STRING))).value == {"people": ["Ada"]}
-        assert ("brass" in engine.prompts[0]) == has_examples
+        assert ("brass" in engine.prompts[-1]) == has_examples
 
 
 def test_a_piece_that_is_cut_short_is_reported(folder):
@@ -214,7 +232,7 @@ def test_pieces_share_a_batch_and_leave_nothing_behind(folder):
     with pytest.raises(KeyboardInterrupt):
         extract(engine, "Nothing to see. " * 300, listing(STRING), progress=progress)
     done, alive = zip(*seen)
-    assert list(done) == sorted(done) and max(running) == max(alive) == 4
+    assert list(done) == sorted(done) and max(running) == 4 and max(alive) <= 4 * BATCHES_AHEAD
     assert engine.running == engine.waiting == 0
 
 
@@ -229,56 +247,55 @@ def test_a_piece_that_fails_is_an_error_that_keeps_the_rest(folder, expects_fall
     assert "boom" in result.error
 
 
-def test_strays_are_dropped_only_where_other_items_stand_alone(folder):
-    """The model takes a stray when a chunk has no club. It knows "Dawn" only from its sentence."""
-
-    def answer(chunk):
-        clubs = re.findall(r"\w+ Club|(?<=joined )Dawn", chunk)
-        is_guided = "Another text had" in engine.prompts[-1]
-        return {"results": clubs or ([] if is_guided else re.findall("(?<=a )chair", chunk))}
-
-    def text_with(clubs):
-        return "".join(f"{words}. " + "Nothing to see. " * 16 for words in [*clubs, "We joined Dawn", "Take a chair"])
-
-    engine = reading(folder, answer)
-    clubs = ["Chess Club", "Golf Club", "Book Club"]
-    assert checked(engine, text_with(clubs), listing(STRING)).value == [*clubs, "Dawn"]
-    assert (
-        checked(
-            engine, "Take a chair. " + "Nothing to see. " * 16 + text_with(clubs), listing(STRING, maxItems=3)
-        ).value
-        == clubs
-    )
-    assert checked(engine, text_with(clubs[:2]), listing(STRING)).value == [*clubs[:2], "Dawn", "chair"]
+CLUBS = ["Chess Club", "Golf Club", "Book Club"]
 
 
-def test_where_most_items_are_strays_none_has_another_chance(folder):
-    clubs = ["Chess Club", "Golf Club", "Book Club"]
-    sentences = [*clubs, *(f"Take a {thing}" for thing in ["chair", "cup", "pen", "map"])]
+def spread(sentences):
+    return "".join(f"{words}. " + "Nothing to see. " * 50 for words in sentences)
+
+
+def test_in_a_long_text_a_name_must_be_listed_alone_too(folder):
+    """Where a chunk has no club, the model lists something else."""
     engine = reading(folder, lambda chunk: {"results": re.findall(r"\w+ Club|(?<=Take a )\w+", chunk)})
-    text = "".join(f"{sentence}. " + "Nothing to see. " * 16 for sentence in sentences)
-    assert checked(engine, text, listing(STRING)).value == clubs
+    result = checked(engine, spread([f"We like the {club}" for club in CLUBS] + ["Take a chair"]), listing(STRING))
+    assert result.value == CLUBS and {each.value for each in result.dropped} == {"chair"}
 
 
-def test_a_paragraph_is_read_for_strings_apart_from_the_subject_before_it(folder):
+def test_names_that_need_their_sentence_are_kept(folder):
+    films = ["Up", "Heat", "Jaws", "Cars"]
+    engine = reading(folder, lambda chunk: {"results": re.findall(r"(?<=We saw )\w+", chunk)})
+    assert checked(engine, spread(f"We saw {film}" for film in films), listing(STRING)).value == films
+
+
+def test_what_both_answers_list_needs_no_check(folder):
+    protocols = ["FTP", "HTTP", "HTTPS", "IMAP", "LDAP", "MQTT", "POP3", "SFTP", "SMTP", "TELNET"]
+    engine = reading(
+        folder, lambda chunk: {"results": re.findall(r"\b(?:FTP|HTTPS?)" if len(chunk) < 9 else "[A-Z3]{3,}", chunk)}
+    )
+    result = checked(engine, f"It supports {', '.join(protocols)} and more.", listing(STRING))
+    assert (result.value, result.dropped) == (protocols, [])
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n- ", " "])
+def test_a_list_of_sentences_is_read_once(folder, gap, monkeypatch):
+    monkeypatch.setattr(names, "surely_asks_for_names", lambda *_: False)
+    steps = ["Mix the flour and the salt.", "Bake for an hour."]
+    engine = reading(folder, lambda _: {"steps": steps, "results": ["flour", "salt"]})
+    assert checked(engine, gap.join(["Procedure:", *steps]), record(steps=listing(STRING))).value == {"steps": steps}
+    assert len(engine.prompts) == 1
+
+
+def test_lines_that_were_copied_for_names_give_way_to_the_names(folder, monkeypatch):
+    monkeypatch.setattr(names, "surely_asks_for_names", lambda *_: True)
+    lines = ["Is it warm in Rome?", "Will it rain in Oslo?"]
+    engine = reading(folder, lambda _: {"cities": lines, "results": ["Rome", "Oslo"]})
+    assert checked(engine, "\n".join(lines), record(cities=listing(STRING))).value == {"cities": ["Rome", "Oslo"]}
+
+
+def test_a_paragraph_is_searched_for_names_apart_from_the_subject_before_it(folder):
     wanted = "The orchard by the old mill sells kiwi from the first of May, and its owner gives tours on Sundays."
     engine = reading(folder, lambda chunk: {"results": ["kiwi"] if chunk.startswith(wanted) else []})
-    for length in range(20, 120, 11):
+    for length in range(420, 520, 33):
         for ending in ["\n\n", ".\n\n", ".\r\n \r\n"]:
             other = " ".join(["word"] * length) + ending
-            assert checked(engine, f"{other}{wanted}\n\n{other}", listing(STRING)).value == ["kiwi"]
-
-
-def test_an_item_that_was_unlikely_twice_must_be_listed_a_third_time(folder, monkeypatch):
-    def answer(chunk):
-        is_guided = "Another text had" in engine.prompts[-1]
-        return {"results": re.findall(r"\w+ Club" if is_guided else r"\w+ Club|chair", chunk)}
-
-    def likelihoods(reader, result):
-        return [0.2 if name in ("Dawn Club", "chair") else 0.9 for name in json.loads(result.text)["results"]]
-
-    monkeypatch.setattr(Reader, "_likelihoods", likelihoods)
-    engine = reading(folder, answer)
-    clubs = ["Chess Club", "Golf Club", "Book Club", "Dawn Club"]
-    text = "".join(f"{words}. " + "Nothing to see. " * 16 for words in [*clubs, "Take a chair"])
-    assert checked(engine, text, listing(STRING)).value == clubs
+            assert checked(engine, f"{other}{wanted}\n\n{other[-99:]}", listing(STRING)).value == ["kiwi"]

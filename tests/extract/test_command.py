@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from minigen.cli import extract, main, options
-from tests.extract.readers import STRING, listing, reading, record
+from tests.extract.readers import MAYBE, STRING, listing, reading, record
 
 NAMES = json.dumps(record(names=listing(STRING)))
 
@@ -35,7 +35,7 @@ def test_progress_warnings_and_errors_go_to_standard_error(command, tmp_path, mo
     status, out, err = command("empty.txt", "a.txt", "--schema", schema, "--max-tokens", "25")
     failed, short = map(json.loads, out.splitlines())
     assert (status, failed, short[0]) == (1, None, "Ada")
-    assert "error: empty.txt: the text is empty" in err and "warning: a.txt" in err and "chunk/s" in err
+    assert "error: empty.txt: the text has nothing" in err and "warning: a.txt" in err and "chunk/s" in err
 
 
 def test_a_missing_file_is_named_before_any_work(command, tmp_path):
@@ -45,6 +45,13 @@ def test_a_missing_file_is_named_before_any_work(command, tmp_path):
 
 
 def test_standard_input(folder):
-    arguments = ["extract", "--model", str(folder), "--schema", json.dumps(record(name=STRING)), "-m", "30"]
+    arguments = ["extract", "--model", str(folder), "--schema", json.dumps(record(name=MAYBE)), "-m", "30"]
     printed = subprocess.check_output([sys.executable, "-m", "minigen", *arguments], input="Ada", text=True)
-    assert json.loads(printed) == {"name": "Ada"}
+    assert json.loads(printed) == {"name": None}  # a random model writes nothing that is in the text
+
+
+def test_what_was_dropped_is_printed_and_warned_of(command, tmp_path):
+    (tmp_path / "a.txt").write_text("with Ada and Bob")
+    status, out, err = command("a.txt", "--schema", json.dumps(listing(STRING, maxItems=1)), "--spans")
+    assert (status, json.loads(out)["value"]) == (0, ["Ada"]) and "was left out" in err
+    assert json.loads(out)["dropped"] == [{"pointer": "/1", "value": "Bob", "reason": "its item is past maxItems"}]

@@ -2,7 +2,7 @@ import json
 import re
 from datetime import date
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
@@ -10,10 +10,11 @@ import pytest
 import tiny
 
 import minigen
-from minigen.extract.grounding import Finder
+from minigen.extract.grounding import Grounder
 from minigen.extract.nodes import Node
 from minigen.extract.shapes import Shape
 from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record, strings
+from tests.scripted import scripted, writes
 
 TEXT = 'Ada  Lovelace wrote "Notes" in Große\nStraße 12, just off 東京駅 with 4 pens. Cafe\u0301 C:\\tmp'
 
@@ -106,10 +107,48 @@ def test_what_is_invented_is_left_out_and_the_rest_stays(folder):
     assert list(result.spans) == ["/a~1b~0", "/count"]
 
 
-def test_a_required_string_is_masked_to_a_quote_from_the_likeliest_passage(folder):
-    text = "Nothing to see. " * 200 + "It was signed by Ada Lovelace in 1843. " + "Nothing to see. " * 100
-    engine = reading(folder, lambda _: {"signer": "Ada Lovelace, Countess", "year": "1843"})
-    assert checked(engine, text, record(signer=STRING, year=STRING)).value == {"signer": "Ada Lovelace", "year": "1843"}
+def test_a_required_string_that_the_text_lacks_is_an_error(folder):
+    engine = reading(folder, lambda _: {"name": "Ada", "phone": "Not provided"})
+    result = engine.extract("Ada wrote to us.", record(name=STRING, phone=STRING))
+    assert (result.finish_reason, result.value, len(engine.prompts)) == ("error", None, 1) and "#/phone" in result.error
+    assert [(each.pointer, each.value) for each in result.dropped] == [("/phone", "Not provided")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pydantic.EmailStr, "ada@example.org"),
+        (pydantic.HttpUrl, "https://example.org/ada"),
+        (Annotated[str, pydantic.Field(pattern=r"^[A-Z]{2}-\d+$")], "AB-12"),
+    ],
+)
+def test_a_string_with_a_format_or_a_pattern_is_a_quote_too(folder, kind, value):
+    engine, schema = reading(folder, lambda _: {"it": value}), pydantic.create_model("Found", it=(kind | None, ...))
+    assert engine.extract("Ada wrote to us.", schema).value.it is None
+    result = engine.extract(f"See {value}.", schema)
+    assert (str(result.value.it), result.spans) == (value, {"/it": (4, 4 + len(value))})
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "quote"),
+    [
+        ("The **left hinge** broke.", "The left hinge broke.", "The **left hinge** broke."),
+        ("By Smith &amp; Sons, Leeds", "Smith & Sons", "Smith &amp; Sons"),
+        ("> It came late\n> and wet", "It came late and wet.", "It came late\n> and wet"),
+        ("DİYARBAKIR 2024", "Diyarbakır", "DİYARBAKIR"),
+        ("ΑΘΗΝΑ 2024", "Αθήνα", "ΑΘΗΝΑ"),
+        ("नाम कमला है", "कमल", None),
+        ("The fare is non-refundable.", "refundable", None),
+    ],
+)
+def test_markup_and_case_hide_no_quote_and_part_of_a_word_is_none(folder, text, written, quote):
+    assert checked(reading(folder, lambda _: {"it": written}), text, record(it=MAYBE)).value == {"it": quote}
+
+
+def test_the_callers_examples_are_shown(folder):
+    engine = reading(folder, lambda _: {"name": "Ada"})
+    assert checked(engine, TEXT, record(name=STRING), examples=[("Bo sang.", {"name": "Bo"})]).value == {"name": "Ada"}
+    assert "Bo sang." in engine.prompts[0] and 'assistant: {"name": "Bo"}' in engine.prompts[0]
 
 
 def test_only_free_strings_are_quotes(folder):
@@ -118,7 +157,7 @@ def test_only_free_strings_are_quotes(folder):
         kind={"anyOf": [STRING, {"enum": ["memo"]}]},
         fixed={"const": "v1"},
         day={"type": "string", "format": "date", "x-quote": False},
-        code={"type": "string", "pattern": "^[A-Z]+$"},
+        code={"type": "string", "pattern": "^[A-Z]+$", "x-quote": False},
         gist={"type": "string", "x-quote": False},
         more=record(a=STRING) | {"x-quote": False},
         name=MAYBE,
@@ -138,9 +177,10 @@ def test_the_model_is_shown_descriptions_and_instructions(folder):
     )
     schema |= {"description": "A diary", "$defs": {"tool": record(kind=STRING | {"description": "What it is"})}}
     checked(engine, TEXT, schema, instructions="Skip footnotes.")
-    author, streets, tools = sorted(engine.prompts, key=lambda prompt: ("street" in prompt) + 2 * ("tools" in prompt))
-    assert author.count("Who wrote it") == 1 and "What it is" in tools
-    assert all(words in streets for words in ("street names", "No numbers", "Where they lived"))
+    [prompt] = engine.prompts
+    assert all(words in prompt for words in ("Who wrote it", "What it is", "No numbers", "Where they lived"))
+    checked(engine, TEXT * 30, schema, instructions="Skip footnotes.")
+    assert any("street names" in prompt and "Where they lived" in prompt for prompt in engine.prompts)
     assert all("Skip footnotes." in prompt and "A diary" in prompt for prompt in engine.prompts)
 
 
@@ -153,7 +193,7 @@ def test_an_unsure_field_gives_up_the_words_of_another(text, likelihood, require
     shape = Shape.of(minigen.JsonSchema(record(a=STRING, b=STRING) | {"required": required}), quote=True)
     node = Node.of(shape, {"a": "Paris", "b": "Paris"}, (0, len(text)))
     node.value["b"].likelihood = likelihood
-    Finder(text, node.chunk).place(node)
+    Grounder(text, node.chunk).place(node)
     assert node.plain() == ({"a": "Paris", "b": "Paris"} if kept else {"a": "Paris"})
 
 
@@ -162,7 +202,7 @@ def test_an_unsure_figure_gives_up_the_words_of_another():
     shape = Shape.of(minigen.JsonSchema(record(total=number, tax=number)), quote=True)
     node = Node.of(shape, {"total": "49.50", "tax": "49.50"}, (0, 12))
     node.value["tax"].likelihood = 0.4
-    Finder("Total: 49.50", node.chunk).place(node)
+    Grounder("Total: 49.50", node.chunk).place(node)
     assert node.plain() == {"total": "49.50", "tax": None}
 
 
@@ -251,26 +291,36 @@ SCHEMAS = [
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: json.dumps(schema)[:70])
 @pytest.mark.parametrize("text", [TEXT, (TEXT + " ") * 7], ids=["short", "long"])
-def test_a_random_model_gives_valid_values_of_quotes(folder, schema, text):
+def test_a_random_model_gives_a_valid_value_of_quotes_or_names_what_is_lacking(folder, schema, text):
     engine = minigen.load(folder, kv_cache_bytes=None if text == TEXT else 700 * 512)  # a context of 700
-    options = {"max_tokens": 80, "temperature": 1, "seed": len(text)}
-    if re.search("minItems|contains|number", json.dumps(schema)):  # neither an item nor a figure is made up
-        result = engine.extract(text, schema, **options)
-        assert jsonschema.validate(result.value, schema) is None if result.error is None else " at #" in result.error
-    else:
-        result = checked(engine, text, schema, **options)
-    assert {pointer: text[slice(*result.spans[pointer])] for pointer, _ in strings(result.value)} == dict(
-        strings(result.value)
-    )
+    result = engine.extract(text, schema, max_tokens=80, temperature=1, seed=len(text))
+    assert jsonschema.validate(result.value, schema) is None if result.error is None else " at #" in result.error
+    quotes = dict(strings(json.loads(result.text)))
+    assert {pointer: text[slice(*result.spans[pointer])] for pointer in quotes} == quotes
+
+
+KIDS = {"name": "Ada", "kids": [{"name": "pens", "kids": []}]}
+RIGHT_ANSWERS = {0: "Ada", 1: [4], 2: KIDS, 4: {"by": "Ada"}, 5: {"k1": "Ada"}, 10: ["Ada", 4, None]}
+RIGHT_ANSWERS |= {13: {"a": "Ada", "next": {"a": "pens", "next": None}}, 14: {"b": ["Ada"]}, 17: {"a": "Ada"}}
+
+
+@pytest.mark.parametrize(("number", "value"), RIGHT_ANSWERS.items())
+def test_a_right_answer_gets_through_whatever_the_schemas_shape(folder, number, value):
+    engine = scripted(folder, writes(json.dumps(value), after="\nassistant:"))
+    assert checked(engine, TEXT, SCHEMAS[number]).value == value
 
 
 def test_other_tokenizers_and_no_chat_template(piece_folder, tmp_path):
     bare = tiny.write_model(tmp_path)
     config = bare / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": None}))
-    schema = record(name=STRING, names=listing(STRING))
+    schema = record(name={"type": "string", "pattern": "^Ada$"}, names=listing(STRING))
     for model in (piece_folder, bare):
-        assert "/name" in checked(minigen.load(model), TEXT, schema, max_tokens=60).spans
+        engine = minigen.load(model)
+        no_null = {token: -100 for token, text in enumerate(engine.vocabulary.tokens) if b"l" in text or text == b"u"}
+        digits = {token: -100 for token, text in enumerate(engine.vocabulary.tokens) if re.search(rb"[-\d]", text)}
+        bias = no_null | digits | {engine.vocabulary.tokens.index(b'"'): 100}
+        assert checked(engine, TEXT, schema, max_tokens=60, logit_bias=bias).spans["/name"] == (0, 3)
 
 
 @pytest.mark.parametrize("text", ["", " \n"])
@@ -299,6 +349,8 @@ def test_a_value_that_cannot_fit_says_why(engine, text, schema, place):
         ({"text": b"Ada"}, "text must be a string"),
         ({"text": "\ud800"}, "not a Unicode character"),
         ({"instructions": 3}, "instructions must be"),
+        ({"examples": [("Bo", {"name": 3})]}, r"examples\[0\] does not fit"),
+        ({"examples": ["Bo"]}, "list of pairs"),
         ({"quote": "no"}, "quote must be"),
         ({"constraint": None}, "takes no constraint"),
         ({"max_tokens": 0}, "max_tokens"),

@@ -4,6 +4,7 @@ import datetime
 import json
 import random
 import re
+from decimal import Decimal
 
 import jsonschema
 import pydantic
@@ -11,7 +12,7 @@ import pytest
 import tiny
 
 import minigen
-from minigen.extract import figures
+from minigen.extract import mentions
 from tests import generators
 from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record, scalars
 
@@ -19,7 +20,7 @@ DATE, NUMBER = {"type": "string", "format": "date"}, {"type": "number"}
 
 
 def largest(kind, words):
-    return figures.largest(figures.figures(kind, words))
+    return mentions.outermost(mentions.mentions_in((kind,), words))
 
 
 def nullable(schema):
@@ -49,7 +50,7 @@ def nullable(schema):
     ],
 )
 def test_the_readings_of_a_date(words, readings):
-    assert [reading for figure in largest("date", words) for reading in figure.readings] == readings
+    assert [each for mention in largest("date", words) for each in mention.candidates] == readings
 
 
 @pytest.mark.parametrize(
@@ -89,8 +90,8 @@ def test_the_readings_of_a_date(words, readings):
     ],
 )
 def test_the_readings_of_a_number(words, readings):
-    [figure] = largest("number", words)
-    assert set(figure.readings) == readings
+    [mention] = largest("number", words)
+    assert set(mention.candidates) == set(map(Decimal, readings))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,7 @@ def settled(folder, schema, text, words, **answers):
         ("A loan of 30 MUSD.", "30", {}, (30_000_000, "30 M")),
         ("Son 2 millones.", "2", {"number": 2_000_000}, (2_000_000, "2 millones")),
         ("Stojí 6,00 Kč.", "6,00", {"english": "6.00 Kč", "number": 6000}, (None, "")),
-        ("Son 2 millones.", "2 millones", {"english": "3 million", "number": 3_000_000}, (None, "")),
+        ("Son 2 millones.", "2 millones", {"english": "3 million", "number": 3_000_000}, (2_000_000, "2 millones")),
         ("It is still to be agreed.", "still to be agreed", {"english": "to be 5", "number": 12345}, (None, "")),
         ("It is still to be agreed.", 12345, {}, (None, "")),
         ("Version 1.2.3 is out.", "1.2.3", {"number": 1.2}, (None, "")),
@@ -220,15 +221,26 @@ def test_a_rating_is_a_judgement(folder, highest, value):
     assert checked(reading(folder, lambda _: {"stars": 4}), "Very good.", record(stars=stars)).value == {"stars": value}
 
 
-def test_a_required_figure_is_asked_for_once_more(folder):
-    engine = reading(folder, lambda _: {"total": "17.50" if len(engine.prompts) > 1 else None})
-    assert checked(engine, "Ada paid 17.50.", record(total=NUMBER)).value == {"total": 17.5}
-
-
-def test_a_figure_that_was_guessed_is_asked_for_once_more(folder):
-    engine = reading(folder, lambda _: {"total": "17.50" if len(engine.prompts) > 1 else "A number", "tax": None})
-    value = checked(engine, "Ada paid 17.50.", record(total=nullable(NUMBER), tax=nullable(NUMBER))).value
-    assert (value, len(engine.prompts)) == ({"total": 17.5, "tax": None}, 2)
+@pytest.mark.parametrize(
+    ("kind", "text", "written", "value"),
+    [
+        (float, "Add 1 1/2 cups.", 1.5, 1.5),
+        (float, "Add 1/2 cup.", "1/2", 0.5),
+        (int, "合計 ４５，０００円", 45_000, 45_000),
+        (int, "値引 －５００円", -500, -500),
+        (Decimal, "Total 102.40", 102.4, Decimal("102.40")),
+        (int, "It pays $150-250k.", "150", 150_000),
+        (int | float, "It is 2.5 wide.", 2.5, 2.5),
+        (datetime.date | datetime.datetime, "On 3 March 2024.", "3 March 2024", datetime.date(2024, 3, 3)),
+        (float, "Tea 12.95 S", 12.95, 12.95),
+        (datetime.date, "2015-07-29T17:41:44.747Z INFO up", "2015-07-29T17:41:44.747Z", datetime.date(2015, 7, 29)),
+        (list[int], "Backport the fix for CVE-2024-45491 (closes: #1080150).", [1080150], [1080150]),
+    ],
+)
+def test_a_number_or_date_that_code_understands_costs_one_request(folder, kind, text, written, value):
+    engine = reading(folder, lambda _: {"it": written})
+    result = engine.extract(text, pydantic.create_model("Found", it=(kind, ...)))
+    assert (repr(result.value.it), len(engine.prompts)) == (repr(value), 1)
 
 
 def test_a_late_statement_beats_an_early_guess(folder):
@@ -277,9 +289,11 @@ def test_a_schema_is_read_as_the_constraint_reads_it(folder, schema):
 
 
 def test_a_value_never_fits_two_branches_of_a_one_of(folder):
+    """Without its note, it would."""
     schema = {"oneOf": [record(["note"], id=STRING, note=kind) for kind in (STRING, NUMBER)]}
-    result = reading(folder, lambda _: {"id": "A7", "note": "invented"}).extract("Order A7.", schema)
-    assert result.finish_reason == "error" or jsonschema.Draft202012Validator(schema).is_valid(result.value)
+    engine = reading(folder, lambda _: {"id": "A7", "note": "urgent"})
+    assert checked(engine, "Order A7, urgent.", schema).value == {"id": "A7", "note": "urgent"}
+    assert "nothing that fits" in engine.extract("Order A7.", schema).error
 
 
 def test_without_a_template_a_document_is_still_text(tmp_path):
@@ -298,9 +312,12 @@ def test_any_schema_and_any_model_give_a_valid_value_or_an_error(tmp_path, seed)
     schema = record(it=schema, day=nullable(DATE)) if rng.random() < 0.5 and "$ref" not in str(schema) else schema
     text = "a b ab: 2,5 or 10 on 03/04/2023.\n\né 255"
     result = engine.extract(text, schema, temperature=1, seed=seed, max_tokens=60)
-    assert (result.finish_reason == "error") == (result.error is not None)
-    if result.error is None:
+    if result.error:
+        assert "the text has nothing that fits the schema at #" in result.error
+    else:
         jsonschema.Draft202012Validator(schema).validate(result.value)
+    free = engine.extract(text, schema, quote=False, temperature=1, seed=seed, max_tokens=60)  # nothing can be lacking
+    assert free.error is None or "minItems" in str(schema) or "contains" in str(schema), free.error
 
 
 STATED = {"1,250.75": 1250.75, "-$40": -40, "twelve": 12, "3 million": 3_000_000, "7": 7}
@@ -326,7 +343,7 @@ def test_each_figure_is_what_its_span_states(folder, seed):
         return found | {"english": rng.choice(["many to be 5", None]), "number": 12345, "date": "2023-01-01"}
 
     result = reading(folder, answer).extract(text, record(**fields))
-    assert result.finish_reason == "stop" or "allow null" in result.error
+    assert result.finish_reason in ("stop", "incomplete") or "allow null" in result.error
     if result.error is None:
         jsonschema.validate(result.value, record(**fields))
     for pointer, value in scalars(json.loads(result.text)):
