@@ -4,7 +4,8 @@
 
 The two sides take turns, and a row shows each side's median and the median of the rounds' ratios. Both get the same
 token ids, dtype and BLAS, except in the "installed" rows. The "long" rows use a random checkpoint of their own.
-The "llama" rows run llama.cpp's server on the CPU, with the better of its plain and its n-gram decoding.
+The "llama" rows run llama.cpp's server on the CPU, with the better of its plain and its n-gram decoding. In the
+"quantized" rows, each side gets the model in its own 4-bit format.
 """
 
 import argparse
@@ -23,8 +24,8 @@ from pathlib import Path
 import peer
 
 # isort: split
-import llama_cpp
 import mlx.core as mx
+import mlx_lm
 import tiny
 from mlx_lm.generate import BatchGenerator
 
@@ -124,12 +125,13 @@ class Bench:
         spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         print(f"| {work} | {unit} | {ours:.4g} | {theirs:.4g} | {spread} |", flush=True)
 
-    def our_rate(self, prompt, **options):
+    def our_rate(self, prompt, engine=None, **options):
         """Tokens a second after the first pass."""
-        job = self.engine.submit(minigen.Request(prompt, **options))
+        engine = engine or self.engine
+        job = engine.submit(minigen.Request(prompt, **options))
         while not job.last.position and job.result is None:
-            self.engine.step()
-        early, seconds = job.last.position, timed(lambda: self.engine._wait_for(job))
+            engine.step()
+        early, seconds = job.last.position, timed(lambda: engine._wait_for(job))
         return (len(job.result.tokens) - early) / seconds
 
     def their_rate(self, prompt, max_tokens, **options):
@@ -207,9 +209,33 @@ class Bench:
 
     def llama(self):
         with tempfile.TemporaryDirectory() as folder:
-            llama_cpp.write_gguf(peer.folder_of(self.model), path := Path(folder) / "model.gguf")
-            with llama_cpp.server(path) as plain, llama_cpp.server(path, "--spec-type", "ngram-simple") as drafting:
+            peer.write_gguf(peer.folder_of(self.model), path := Path(folder) / "model.gguf")
+            with peer.llama_server(path) as plain, peer.llama_server(path, "--spec-type", "ngram-simple") as drafting:
                 self.beside_llama(plain, drafting)
+
+    def quantized(self):
+        story, document = self.chat(f"Write a long story about {TOPICS[0]}."), self.chat(EXTRACT)
+        with tempfile.TemporaryDirectory() as folder:
+            whole, packed, converted = (Path(folder) / name for name in ("whole.gguf", "packed.gguf", "mlx"))
+            peer.write_gguf(peer.folder_of(self.model), whole)
+            subprocess.run(["llama-quantize", whole, packed, "Q4_0"], check=True, capture_output=True)
+            mlx_lm.convert(str(peer.folder_of(self.model)), str(converted), quantize=True, q_bits=4)
+            drafting, plain = (minigen.load(converted, prefix_cache_bytes=0, drafting=on) for on in (True, False))
+            with peer.llama_server(packed) as theirs:
+                for work, prompt, count, schema in [
+                    ("prose", story, 48, None),
+                    ("extraction", document, 96, DIRECTORY),
+                ]:
+                    fields = {"prompt": prompt, "n_predict": count} | ({"json_schema": schema} if schema else {})
+                    rounds = []
+                    for _ in range(self.rounds):
+                        ours = [
+                            self.our_rate(prompt, each, max_tokens=count, constraint=schema, stop_loops=False)
+                            for each in (drafting, plain)
+                        ]
+                        rounds.append([*ours, theirs(**fields)["timings"]["predicted_per_second"]])
+                    self.show(f"4 bits, llama.cpp: {work}", "tokens/s", [rates[::2] for rates in rounds])
+                    self.show(f"4 bits, against no drafts: {work}", "tokens/s", [rates[:2] for rates in rounds])
 
     def beside_llama(self, plain, drafting):
         def best_rate(prompt, **fields):
@@ -308,7 +334,7 @@ class Bench:
 
 
 WORKS = ["extraction", "prose", "prefill", "equal", "mixed", "masks", "sampling", "prefix", "installed", "long"]
-WORKS += ["llama"]
+WORKS += ["llama", "quantized"]
 
 
 def main():

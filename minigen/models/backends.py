@@ -13,7 +13,8 @@ from minigen.core.errors import ModelError
 from minigen.core.llama import Attend, Llama, Rope, Transform
 from minigen.core.sampler import SamplerInput
 from minigen.models import buckets, cpu, device, experts, top_k
-from minigen.models.experts import Experts, Routing
+from minigen.models.config import Config
+from minigen.models.experts import Experts
 from minigen.models.weights import Matrix
 
 # The time of a 4-bit product by its rows, from MLX's issues 3863 and 4265. Rows that were not measured are filled in.
@@ -47,20 +48,21 @@ class Backend(NamedTuple):
     sample: Callable[[mx.array, Sequence[SamplerInput]], mx.array]
     max_prefill_tokens: int  # in one step: enough to keep the device busy, few enough that streams keep moving
     overlaps: bool  # on the CPU, the host and the device would only compete
-    draft_cost: Callable[[int, int], float]  # what adding to a step of this many rows multiplies its time by
+    draft_cost: Callable[..., float]  # what adding to a step of this many rows multiplies its time by
     max_draft: int
     min_chance: float  # that a drafted token is kept, below which it is not even priced
 
-    def priced_for(self, routing: Routing) -> "Backend":
-        """With experts, an added row also brings more weights to read."""
-
+    def priced_for(self, config: Config) -> "Backend":
         def cost(rows: int, added: int) -> float:
-            return self.draft_cost(rows, added) * routing.experts_read(rows + added) / routing.experts_read(rows)
+            factor = self.draft_cost(rows, added, bool(config.quantization))
+            if routing := config.routing:  # with experts, an added row also brings more weights to read
+                factor *= routing.experts_read(rows + added) / routing.experts_read(rows)
+            return factor
 
         return self._replace(draft_cost=cost)
 
 
-def _gpu_draft_cost(rows: int, added: int) -> float:
+def _gpu_draft_cost(rows: int, added: int, is_quantized: bool = True) -> float:
     """The price on the chip where it is highest. Timing it instead would let an answer vary from run to run.
 
     Within a tile, rows beyond the first ten are free. Another tile would double the step, so none is begun.

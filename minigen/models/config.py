@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from minigen.core.errors import ModelError
-from minigen.core.load import read_json
+from minigen.core.load import Json, read_json
 from minigen.models.experts import Routing
 from minigen.models.rope import RopeSettings, read_rope
 
@@ -20,7 +20,6 @@ TEXT_MODELS = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # inside the mod
 ELSEWHERE = "What mlx-lm runs can have minigen's constraints, through constraint.logits_processor."
 DEFAULT_CONTEXT = 32_768
 
-Json = dict[str, Any]
 
 # What a family means where config.json is silent. Gemma's files leave out most of their sizes.
 DEFAULTS: dict[str, Json] = {

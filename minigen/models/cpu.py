@@ -1,11 +1,10 @@
-"""The CPU's tricks. Each gives the same result as the core's plain form, and was measured with OpenBLAS on two cores.
+"""The CPU's tricks. Each gives the same result as the core's plain form, and was measured on two cores.
 
 MLX's CPU back end is fast only in what it hands to BLAS, so most of them turn something else into a matrix product.
 """
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import cast
@@ -19,12 +18,11 @@ from minigen.models import device
 from minigen.models.experts import Experts, by_expert
 from minigen.models.weights import Matrix
 
-UNPACK_ROWS = 8
-BLAS_TILE = 16
+UNPACK_ROWS = 4  # a pass of SmolLM2-135M in 4 bits takes 140 ms for each row, or 470 ms in all if it is unpacked
+MAX_BLOCKED_ROWS = 16
 BLOCK_OUTPUTS, SHARED_WEIGHTS = 64, 800_000  # a larger matrix is shared between two streams
 QUERY_BLOCK = 64
 LOWEST_SCORE = -60  # below the best. Its share is lost in rounding, and `power` is slow where it underflows.
-MAX_REARRANGED_OUTPUTS = 30_000  # rearranging takes a second copy, too much for a vocabulary's matrix
 
 
 def rope(freqs: mx.array, interleaved: bool) -> Rope:
@@ -56,32 +54,28 @@ def exp(x: mx.array) -> mx.array:
 def tuned(matrix: Matrix) -> Transform:
     if matrix.packing:
         return lambda x: _quantized_product(x, matrix)
-    weight = matrix.arrays[0]
-    if _uses_blocks() and weight.dtype == mx.float32 and weight.shape[0] % BLOCK_OUTPUTS == 0:
-        return lambda x: _blocked_product(x, weight) if 0 < x.shape[0] <= BLAS_TILE else matrix(x)
-    if blas.kernels() != "avx2":
+    weight, library = matrix.arrays[0], blas.preload()
+    if not (library.wants_blocks and device.on_cpu()) or weight.dtype != mx.float32 or len(weight) % BLOCK_OUTPUTS:
         return matrix
-    # OpenBLAS's AVX2 kernels are faster on the transposed layout. Its AVX-512 ones are not.
-    transposed = weight.T
-    if transposed.shape[1] <= MAX_REARRANGED_OUTPUTS:
-        transposed = mx.contiguous(transposed)
-    mx.eval(transposed)
-    return lambda x: _tiled_product(x, transposed)
+
+    def product(x: mx.array) -> mx.array:
+        if len(x) > MAX_BLOCKED_ROWS and library.wants_halves:
+            return _blocked_product(x, weight, len(weight) // 2, is_shared=True)
+        if 0 < len(x) <= MAX_BLOCKED_ROWS:
+            return _blocked_product(x, weight, BLOCK_OUTPUTS, is_shared=weight.size >= SHARED_WEIGHTS)
+        return matrix(x)
+
+    return product
 
 
-def _uses_blocks() -> bool:
-    """Blocks keep two cores busy at most, while OpenBLAS spreads a whole matrix over all."""
-    return device.on_cpu() and blas.kernels() == "avx512" and len(os.sched_getaffinity(0)) <= 2
-
-
-def _blocked_product(x: mx.array, weight: mx.array) -> mx.array:
-    """With AVX-512, OpenBLAS has kernels for small matrices that spare it a copy of the weights, on one thread."""
-    blocks = weight.reshape(-1, BLOCK_OUTPUTS, weight.shape[1]).swapaxes(1, 2)  # [blocks, inputs, outputs]
-    if weight.size < SHARED_WEIGHTS:
-        products = x @ blocks
-    else:
+def _blocked_product(x: mx.array, weight: mx.array, outputs: int, is_shared: bool) -> mx.array:
+    """A small block gets kernels that make no copy of the weights, on one thread. Two streams may share the blocks."""
+    blocks = weight.reshape(-1, outputs, weight.shape[1]).swapaxes(1, 2)  # [blocks, inputs, outputs]
+    if is_shared:
         half, second = len(blocks) // 2, _second_stream(str(mx.default_stream(mx.cpu)))
         products = mx.concatenate([mx.matmul(x, blocks[:half], stream=second), x @ blocks[half:]])
+    else:
+        products = x @ blocks
     return products.swapaxes(0, 1).reshape(x.shape[0], -1)
 
 
@@ -92,18 +86,10 @@ def _second_stream(first: str) -> mx.Stream:
 
 
 def _quantized_product(x: mx.array, matrix: Matrix) -> mx.array:
-    """From 8 rows on, unpacking the matrix for BLAS beats `quantized_matmul`."""
+    """From a few rows on, unpacking the matrix for BLAS beats `quantized_matmul`."""
     if x.shape[0] < UNPACK_ROWS:
         return matrix(x)
     return x @ mx.dequantize(*matrix.arrays, **matrix.packing or {}).astype(x.dtype).T
-
-
-def _tiled_product(x: mx.array, transposed: mx.array) -> mx.array:
-    """The AVX2 kernels take longer over more than a quarter of a tile of rows than over a whole one."""
-    rows = x.shape[0]
-    if BLAS_TILE // 4 < rows < BLAS_TILE:
-        return (mx.pad(x, [(0, BLAS_TILE - rows), (0, 0)]) @ transposed)[:rows]
-    return x @ transposed
 
 
 def experts(gate_up: Matrix, down: Matrix) -> Experts:
@@ -118,13 +104,19 @@ def experts(gate_up: Matrix, down: Matrix) -> Experts:
     return partial(by_expert, run)
 
 
-def draft_cost(rows: int, added: int) -> float:
-    return _pass_time(rows + added) / _pass_time(rows)
+def draft_cost(rows: int, added: int, is_quantized: bool) -> float:
+    time = _quantized_pass_time if is_quantized else _pass_time
+    return time(rows + added) / time(rows)
 
 
 def _pass_time(rows: int) -> float:
-    """Reading the weights costs 7. A lone row is free, and from the fifth row on a tile costs nearly the same."""
-    return 7 if rows == 1 else 7 + min(rows, 5) + rows / 8 + max(rows - BLAS_TILE, 0) / 2
+    """Reading the weights costs as much as ten rows. Without BLIS or AVX-512, the second row costs three."""
+    return 11 if rows == 1 else 12 + rows
+
+
+def _quantized_pass_time(rows: int) -> float:
+    """A packed row costs a whole pass, so a short draft never pays. Once the weights are unpacked, rows are cheap."""
+    return rows if rows < UNPACK_ROWS else 3.4 + rows / 30
 
 
 class FoldedCache(KVCache):

@@ -1,7 +1,9 @@
 """Rope scaling, which stretches a model's context. Each kind only changes how slowly each pair of dimensions turns."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from minigen.core.load import Json
 
 COMMON_SETTINGS = {"rope_type", "rope_theta", "original_max_position_embeddings", "factor", "partial_rotary_factor"}
 SETTINGS = {
@@ -21,7 +23,7 @@ class RopeSettings(NamedTuple):
     reach: int = 0  # yarn is often switched on without raising max_position_embeddings
 
 
-def read_rope(config: dict[str, Any], head_dim: int, context: int) -> RopeSettings:
+def read_rope(config: Json, head_dim: int, context: int) -> RopeSettings:
     settings = _settings(config, context)
     kind = settings["rope_type"]
     if not isinstance(kind, str) or kind not in SETTINGS:
@@ -50,7 +52,7 @@ def read_rope(config: dict[str, Any], head_dim: int, context: int) -> RopeSettin
         raise ValueError(f"a setting of {kind} rope is missing or wrong: {error}") from error
 
 
-def _settings(config: dict[str, Any], context: int) -> dict[str, Any]:
+def _settings(config: Json, context: int) -> Json:
     """One dictionary from the older `rope_theta` and `rope_scaling` and the newer `rope_parameters`."""
     given = [config.get("rope_parameters", {}), config.get("rope_scaling", {})]
     if not all(isinstance(part, dict) for part in given):
@@ -69,7 +71,7 @@ def _settings(config: dict[str, Any], context: int) -> dict[str, Any]:
     return settings
 
 
-def _slowed_shares(settings: dict[str, Any], freqs: list[float]) -> list[float]:
+def _slowed_shares(settings: Json, freqs: list[float]) -> list[float]:
     trained = settings["original_max_position_embeddings"]
     if settings["rope_type"] == "llama3":
         low, high = settings.get("low_freq_factor", 1.0), settings.get("high_freq_factor", 4.0)
@@ -88,13 +90,13 @@ def _slowed_shares(settings: dict[str, Any], freqs: list[float]) -> list[float]:
     return [min(max(share, 0.0), 1.0) for share in shares]
 
 
-def _yarn_magnitude(settings: dict[str, Any]) -> float:
+def _yarn_magnitude(settings: Json) -> float:
     growth = 0.1 * math.log(max(settings["factor"], 1))
     default = (1 + growth * settings.get("mscale", 1)) / (1 + growth * settings.get("mscale_all_dim", 0))
     return settings.get("attention_factor", default)
 
 
-def _longrope_magnitude(settings: dict[str, Any], context: int) -> float:
+def _longrope_magnitude(settings: Json, context: int) -> float:
     trained = settings["original_max_position_embeddings"]
     stretch = max(settings.get("factor", context / trained), 1)
     return settings.get("attention_factor", math.sqrt(1 + math.log(stretch, trained)))

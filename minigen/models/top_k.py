@@ -1,4 +1,4 @@
-"""The sampler's fast twin for the CPU, where sorting 128,000 scores takes 11 ms a row. It picks the same tokens.
+"""The sampler's fast form for the CPU, where sorting 128,000 scores takes 11 ms a row. It picks the same tokens.
 
 Top-k, top-p and min-p keep only the best few tokens, so only the top k are sorted and given noise. That k is
 raised for the rare row that needs more.
@@ -15,7 +15,7 @@ from minigen.models.cpu import exp
 
 FIRST_WIDTH = 512
 GROUP = 16
-UNSETTLED = -2
+TOO_FEW = -2
 
 
 def sample(scores: mx.array, inputs: Sequence[SamplerInput]) -> mx.array:
@@ -36,14 +36,14 @@ def _sample_filtered(scores: mx.array, inputs: Sequence[SamplerInput]) -> mx.arr
     scores = (scores - best) / column([row.params.temperature for row in inputs])
     width = FIRST_WIDTH
     tokens = mx.where(mx.isfinite(best[:, 0]), _sample_among(scores, inputs, width), NO_TOKEN)
-    while rows := [row for row, token in enumerate(tokens.tolist()) if token == UNSETTLED]:  # type: ignore[arg-type]
+    while rows := [row for row, token in enumerate(tokens.tolist()) if token == TOO_FEW]:  # type: ignore[arg-type]
         width *= GROUP
         tokens[mx.array(rows)] = _sample_among(scores[mx.array(rows)], [inputs[row] for row in rows], width)
     return tokens
 
 
 def _sample_among(scores: mx.array, inputs: Sequence[SamplerInput], width: int) -> mx.array:
-    """A token for each row, or UNSETTLED where the top `width` were too few to tell."""
+    """A token for each row, or TOO_FEW where the top `width` were too few to tell."""
     settings = [row.params for row in inputs]
     ids, ranked = top_k(scores, width)  # each [rows, width]
     most = column([params.top_k for params in settings])
@@ -51,8 +51,8 @@ def _sample_among(scores: mx.array, inputs: Sequence[SamplerInput], width: int) 
     lowest = cutoff(ranked, settings, mx.where(most == math.inf, unranked, 0))
     noisy = mx.where(ranked >= lowest, ranked + gumbel_noise(inputs, ids), -mx.inf)
     winner = mx.take_along_axis(ids, mx.argmax(noisy, axis=1, keepdims=True), axis=1)
-    settled = (ranked[:, -1:] < lowest) & ((most <= width) | (most == math.inf))
-    return mx.where(settled | (width >= scores.shape[1]), winner, UNSETTLED)[:, 0]
+    is_enough = (ranked[:, -1:] < lowest) & ((most <= width) | (most == math.inf))
+    return mx.where(is_enough | (width >= scores.shape[1]), winner, TOO_FEW)[:, 0]
 
 
 def top_k(scores: mx.array, width: int) -> tuple[mx.array, mx.array]:

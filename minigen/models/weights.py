@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from minigen.core.errors import ModelError
-from minigen.core.load import read_json, read_tensors
+from minigen.core.load import Json, read_json, read_tensors
 
 DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 IMAGE_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
@@ -20,7 +20,7 @@ class Matrix:
     """A linear layer or an embedding table, [outputs, inputs], or a stack of them. It is plain or quantized."""
 
     arrays: list[Any]  # the weight and, if it is quantized, each group's scale and in affine mode its offset
-    packing: dict[str, Any] | None = None  # group_size, bits and mode
+    packing: Json | None = None  # group_size, bits and mode
 
     def __call__(self, x: mx.array) -> mx.array:
         if self.packing:
@@ -47,7 +47,7 @@ class Matrix:
 class Checkpoint:
     """The tensors of a folder. Each is read when it is taken, so loading peaks one tensor above the final size."""
 
-    def __init__(self, folder: Path, quantization: dict[str, Any], dtype: str | None) -> None:
+    def __init__(self, folder: Path, quantization: Json, dtype: str | None) -> None:
         self.folder, self.quantization = folder, quantization
         self.homes = _read_index(folder)
         tensors = read_tensors(_weight_files(folder, self.homes))
@@ -96,7 +96,7 @@ class Checkpoint:
         if unused:
             raise ModelError(f"{self.folder} has the tensor {min(unused)}, which config.json does not account for")
 
-    def _packing(self, name: str, inputs: int) -> dict[str, Any]:
+    def _packing(self, name: str, inputs: int) -> Json:
         """The shapes tell the bits and the group size, whichever layers the config lists."""
         own = self.quantization.get(name)
         mode = (own if isinstance(own, dict) else self.quantization).get("mode", "affine")
@@ -109,10 +109,10 @@ class Checkpoint:
 
 def _usual_name(name: str) -> str:
     is_fused = name.endswith((".experts.gate_up_proj", ".experts.down_proj"))  # transformers 5 stacks experts so
-    return TEXT_TOWER.sub(r"\1", name) + ".weight" * is_fused
+    return TEXT_TOWER.sub(r"\1", f"{name}.weight" if is_fused else name)
 
 
-def _read_index(folder: Path) -> dict[str, Any]:
+def _read_index(folder: Path) -> Json:
     """For each tensor, the file that is said to hold it."""
     index = folder / "model.safetensors.index.json"
     homes = read_json(index).get("weight_map", {}) if index.exists() else {}
@@ -121,7 +121,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
     return homes
 
 
-def _weight_files(folder: Path, homes: dict[str, Any]) -> list[Path]:
+def _weight_files(folder: Path, homes: Json) -> list[Path]:
     """Conversions often carry the original's index along, so it counts only if all of its files exist."""
     listed = sorted({folder / Path(str(name)).name for name in homes.values()})
     if listed and all(path.exists() for path in listed):

@@ -7,7 +7,6 @@ import pytest
 import tiny
 
 import minigen
-from minigen.models import backends
 from minigen.models.config import read_config
 from tests.models.shapes import FAMILIES, FOUR_BITS, GRANITE_4, PROMPT, TOLERANCE
 
@@ -97,8 +96,9 @@ def test_prefixes_drafts_and_constraints_change_no_token(family, tmp_path):
     assert result.tokens == plain.generate(PROMPT[:70], **options).tokens and result.cached_tokens >= 60
 
 
-def test_a_draft_pays_for_the_experts_that_it_brings(tmp_path):
-    dense, sparse = backends.chosen(), minigen.load(tiny.write_model(tmp_path, **FAMILIES["mixtral"]))._batch.backend
+def test_a_draft_pays_for_the_experts_that_it_brings(tmp_path, folder):
+    dense = minigen.load(folder)._batch.backend
+    sparse = minigen.load(tiny.write_model(tmp_path, **FAMILIES["mixtral"]))._batch.backend
     assert sparse.draft_cost(1, 1) == pytest.approx(1.5 * dense.draft_cost(1, 1))  # 3 of 4 experts, against 2
     assert sparse.draft_cost(16, 1) == pytest.approx(dense.draft_cost(16, 1), rel=1e-3)
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 
 import mlx.core as mx
 import pytest
@@ -105,11 +104,10 @@ def test_logits_and_greedy_tokens(shape, tmp_path):
     assert answer == expected[249:-1].argmax(axis=1).tolist()
 
 
-@pytest.mark.parametrize("kernels", ["avx2", "avx512", None])
-def test_the_products_for_each_kind_of_kernels(folder, monkeypatch, kernels):
+@pytest.mark.parametrize("library", [blas.Blas(), blas.Blas(True), blas.Blas(True, True)])
+def test_the_products_for_each_kind_of_blas(folder, monkeypatch, library):
     monkeypatch.setenv("MINIGEN_KERNELS", "cpu")
-    monkeypatch.setattr(blas, "kernels", lambda: kernels)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(blas, "preload", lambda: library)
     monkeypatch.setattr(cpu, "SHARED_WEIGHTS", 10_000)
     engine = minigen.load(folder, dtype="float32")
     for count in (1, 7, 40):
@@ -118,7 +116,7 @@ def test_the_products_for_each_kind_of_kernels(folder, monkeypatch, kernels):
 
 def test_the_second_stream_is_handed_on_with_the_first(folder, monkeypatch):
     monkeypatch.setenv("MINIGEN_KERNELS", "cpu")
-    monkeypatch.setattr(cpu, "_uses_blocks", lambda: True)
+    monkeypatch.setattr(blas, "preload", lambda: blas.Blas(wants_blocks=True))
     monkeypatch.setattr(cpu, "SHARED_WEIGHTS", 10_000)
     made = []
     for _ in range(5):

@@ -90,7 +90,7 @@ def test_the_command_downloads_once_and_then_shows_only_the_answer(hub):
     assert "README.md" not in hub.fetched
     hub.requests = 0
     with Terminal(*arguments) as terminal:
-        assert terminal.wait() == 0 and re.fullmatch(rb"(minigen: OpenBLAS.*\n)?[a-z]{12}\r\n", terminal.shown)
+        assert terminal.wait() == 0 and re.fullmatch(rb"(minigen: .*BL.*\n)?[a-z]{12}\r\n", terminal.shown)
     assert hub.requests == 0
 
 
