@@ -1,6 +1,6 @@
 """What the mask did at each step of an answer: as a table for `--explain`, and as a page for `--trace`.
 
-A sentence is a list whose entries are prose and quoted text in turn, so that the page can set the two apart.
+This gathers the facts. trace.html puts them into words.
 """
 
 import codecs
@@ -10,7 +10,6 @@ import math
 import os
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any
 
 from minigen.automata import describe
 from minigen.automata.texts import NO_TEXT
@@ -18,7 +17,8 @@ from minigen.cli.options import say
 from minigen.constraint import JsonSchema
 from minigen.core.errors import MinigenError
 from minigen.core.job import Snapshot
-from minigen.core.terms import Term, derive, follow
+from minigen.core.load import Json
+from minigen.core.terms import Term, derive, derive_all
 from minigen.engine.job import Job
 from minigen.engine.reports import Report
 from minigen.masks.token_guide import State, TokenGuide
@@ -27,9 +27,8 @@ from minigen.policies.drops import last_drop
 from minigen.policies.forcing import forced_at
 from minigen.policies.tracker import progress_of
 
-SHOWN_TOKENS, SHOWN_CHARACTERS, MAX_LISTED = 10, 120, 64
-
-Json = dict[str, Any]
+SHOWN_TOKENS, SHOWN_CHARACTERS = 10, 120
+SETTINGS = ["top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
 
 
 class Trace:
@@ -63,7 +62,7 @@ class Trace:
         step = {"rows": rows, "allowed": report.allowed, "kept": min(report.kept, 1), "cause": report.cause}
         if not isinstance(guide := self.job.guide, TokenGuide):
             return step
-        step |= {"place": self.place(before), "next": self.next_text(guide, before.state.term)}
+        step |= {"place": self.place(before), "next": self.what_may_follow(guide, before.state.term)}
         step |= {"finish": describe.shortened(self.text(guide.completion(before.state)), SHOWN_CHARACTERS)}
         return step | {"needs": guide.cost(before.state), "left": self.job.max_tokens - before.position}
 
@@ -76,36 +75,28 @@ class Trace:
             data = data.replace(symbol, marker)
         return data.decode(errors=errors)
 
-    def why_forbidden(self, before: Snapshot, token: int, cause: str) -> list[str] | str:
-        """A sentence, or else the policy that forbade a token which the constraint allows."""
+    def why_forbidden(self, before: Snapshot, token: int, cause: str) -> Json | str:
+        """The part of the token that fits, and what may follow that. Or else the name of another reason."""
         piece = b"".join(self.pieces[token : token + 1])
         if not piece and token not in self.job.end_ids:
-            return ["a control token is no part of an answer"]
+            return "control token"
         if not isinstance(guide := self.job.guide, TokenGuide) or guide.advance(before.state, token):
             return cause
         if not piece:
-            return ["the answer is not complete yet"]
+            return "incomplete"
         term, can_finish = before.state.term, guide.index.completer.of
-        fits = next(size for size in range(len(piece)) if not can_finish(follow(term, piece[: size + 1])))
-        start = piece[:fits].decode(errors="ignore")
-        lead, *rest = self.next_text(guide, follow(term, start.encode()), "go on" if start or before.size else "start")
-        if not rest:  # too much may follow to list it
-            lead, rest = "the answer may not have ", [piece[len(start.encode()) :].decode(errors="replace")[0]]
-        return ["after ", start, f" {lead}", *rest] if start else [lead, *rest]
+        fits = next(size for size in range(len(piece)) if not can_finish(derive_all(term, piece[: size + 1])))
+        start = piece[:fits].decode(errors="ignore").encode()
+        parts = {"after": self.text(start), "refused": self.text(piece[len(start) :], errors="replace")}
+        return parts | self.what_may_follow(guide, derive_all(term, start))
 
-    def next_text(self, guide: TokenGuide, term: Term, verb: str = "go on") -> list[str]:
-        """What the constraint lets come next."""
-        live = sorted(byte for byte in first_bytes(term) if guide.index.completer.of(derive(term, byte)))
-        if not live:
-            return ["the answer must end"]
-        lead = f"the answer must {'end, or ' * term.nullable}{verb} with "
-        if forced := self.text(guide.jump_forward_text(State(term, NO_TEXT)), errors="ignore"):
-            return [lead, forced]
-        if len(live) > MAX_LISTED:
-            return [f"{lead}free text"]
-        listed = bytes(byte for byte in live if byte < 128 or bytes([byte]) in self.markers)
-        others = " or a character beyond ASCII" * (len(listed) < len(live))
-        return [lead + "one of " * (len(live) > 1), self.text(listed), others] if listed else [lead + others[4:]]
+    def what_may_follow(self, guide: TokenGuide, term: Term) -> Json:
+        """For each byte that may come next, the text that must then be written: "yes" and "no", and not y and n."""
+        options = []
+        for byte in sorted(first_bytes(term)):
+            if guide.index.completer.of(after := derive(term, byte)):
+                options.append(self.text(bytes([byte]) + guide.jump_forward_text(State(after, NO_TEXT)), "ignore"))
+        return {"options": options, "may_end": term.nullable}
 
     def place(self, before: Snapshot) -> list[str]:
         progress, request = progress_of(before), self.job.request
@@ -125,18 +116,18 @@ class Trace:
         while drop.earlier:
             at = min(at, drop.offset)
             around = {"before": self.text(text[:at])[-60:], "after": self.text(text[at:])[:30]}
-            yield around | {"at": at, "text": self.text(drop.text)}
+            yield around | {"at": at, "text": self.text(drop.text), "cause": drop.cause}
             drop = drop.earlier
 
     def as_json(self) -> Json:
         job, request, result = self.job, self.job.request, self.job.result
         assert result
-        asked = {name: getattr(request, name) for name in ("prompt", "system", "stop", "tools")}
-        if constraint := request.constraint:  # what it is pickled as is what it was made from
-            source = constraint._schema if isinstance(constraint, JsonSchema) else constraint.__reduce__()[1][0]
+        asked = {name: getattr(request, name) for name in ["prompt", "system", "tools", *SETTINGS]}
+        if constraint := request.constraint:
+            source = constraint._schema if isinstance(constraint, JsonSchema) else constraint._source
             asked["constraint"] = {"kind": type(constraint).__name__, "source": source}
         ended = {name: getattr(result, name) for name in ("text", "reasoning", "tool_calls", "finish_reason")}
-        ended |= {"max_tokens": job.max_tokens, "at_stop_string": forced_at(job.last).cause == "stop"}
+        ended |= {"max_tokens": job.max_tokens, "spent": job.last.position, "last_cause": forced_at(job.last).cause}
         steps, drops = list(self.steps()), list(self.drops())[::-1]
         return asked | ended | {"temperature": job.params.temperature, "steps": steps, "drops": drops}
 
@@ -148,14 +139,15 @@ def explain(job: Job) -> None:
         if step.get("place", place) != place:
             place = step["place"]
             say(f"{'':>6}{describe.shortened(''.join(place), 80)}")
-        figures, others, notes = "", [], [step["cause"]]
+        numbers, others, notes = "", [], [step["cause"]]
         if rows := step["rows"]:
             [chance] = [row["p"] for row in rows if row["chosen"]]
-            figures = f"{chance:>7.1%}{step['allowed']:>9}{1 - step['kept']:>9.1%}"
+            numbers = f"{chance:>7.1%}{step['allowed']:>9}{1 - step['kept']:>9.1%}"
             others = [f"{row['name']!r} {row['p']:.1%}" for row in rows if not (row["why"] or row["chosen"])]
-            notes += [f"the mask overruled {rows[0]['name']!r} {rows[0]['p']:.1%}"] * bool(rows[0]["why"])
+            if rows[0]["why"]:
+                notes.append(f"the mask overruled {rows[0]['name']!r} {rows[0]['p']:.1%}")
         remarks = f"{step['stage']:<9}{', '.join(others[:2]):<26}  {', '.join(filter(None, notes))}"
-        say(f"{number:>4}  {step['name']!r:<16}{figures:25}  {remarks}".rstrip())
+        say(f"{number:>4}  {step['name']!r:<16}{numbers:25}  {remarks}".rstrip())
 
 
 def write(path: str, job: Job | None) -> None:

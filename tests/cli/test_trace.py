@@ -137,7 +137,7 @@ def test_the_summary_says_why_the_model_was_overruled(folder, opened, find):
 def test_a_comma_cannot_follow_the_last_value(folder):
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]}
     last = list(trace.Trace(answering(folder, '{"a":null, ', constraint=schema)).steps())[-1]
-    assert last["next"][:2] == ["the answer must go on with one of ", "\n }"] and last["rows"][0]["why"]
+    assert last["next"] == {"options": ["\n", " ", "}"], "may_end": False} and last["rows"][0]["why"]
 
 
 def test_a_cut_loop(folder, opened, find):
@@ -151,32 +151,60 @@ def test_a_cut_loop(folder, opened, find):
 def test_a_repeat_among_unique_items(folder, opened, find):
     schema = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
     job = answering(folder, '["kiwi","abc","kiwi","name"]', constraint=schema)
-    assert job.result.value == ["kiwi", "abc", "name"] and "It ended when it was complete" in opened(job)
+    assert job.result.value == ["kiwi", "abc", "name"] and "must be unique, so minigen dropped 7" in opened(job)
     assert content(find("#drops .text")[0]) == '["kiwi","abc","kiwi","name"]' and content(find("del")[0]) == ',"kiwi"'
     assert "".join(map(content, find("#tokens button"))) == job.result.text
     assert {step["cause"] for step in trace.Trace(job).steps()} == {"", "joining"}
 
 
+def test_repeats_at_one_place_are_one_drop_and_the_counts_add_up(folder, opened, find):
+    schema = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    job = answering(folder, '["kiwi",' + '"kiwi",' * 6 + '"abc"]', constraint=schema)
+    summary, spent = opened(job), job.last.position - len(job.result.tokens)
+    assert len(find("del")) == len(find(".dropped")) == 1 and f"the model spent {spent} more on repeats" in summary
+
+
 def test_a_sampled_answer(engine, opened, find):
-    job = finished(engine, "Hello.", temperature=1.5, seed=1, max_tokens=12)
-    assert "sampled at temperature 1.5" in opened(job)
+    job = finished(engine, "Hello.", temperature=1.5, top_k=40, presence_penalty=0.5, seed=1, max_tokens=12)
+    assert "chosen with temperature 1.5, top-k 40, presence penalty 0.5" in opened(job)
+    assert "probabilities before temperature 1.5" in content(find("#settings")[0])
     for chip, entry in zip(find("#tokens button"), job.result.logprobs):
         chip.click()
         _, _, chance, _, why = map(content, find(".chosen td"))
-        assert percent(chance) == pytest.approx(math.exp(entry.logprob), abs=2e-4) and "Sampled" in why
+        assert percent(chance) == pytest.approx(math.exp(entry.logprob), abs=2e-4) and why == "Written"
 
 
 def test_a_budget(folder, opened, find):
-    job = answering(folder, '"one two three four five"', constraint=str, max_tokens=9)
-    assert "The limit of 9 tokens was too small, so from step 9" in opened(job)
-    assert "Step 9 of 9" in content(find("#title")[0]) and "within the token limit" in content(find("#story")[0])
+    job = answering(folder, '{"a":"one two three four five"}', constraint=dict[str, str], max_tokens=12)
+    assert "The limit of 12 tokens was too small, so from step 12" in opened(job)
+    assert "the string must close here: the answer must finish within" in content(find("#story")[0])
+    assert "What may follow" not in content(find("#facts")[0])
+
+
+def test_the_other_tokens_are_drawn_as_what_they_are(engine, opened, find):
+    opened(finished(engine, "Hello.", constraint=minigen.Choice(["x"])))
+    name, _, probability, *_ = map(content, find("#rows tr.faint.forbidden td"))
+    assert name == "Other forbidden tokens" and percent(probability) > 0.1 and not find("tr.faint:not(.forbidden)")
 
 
 @pytest.mark.parametrize(("stop", "text"), [("!", "go the end"), ("he", "go t")])
 def test_a_stop_string(folder, opened, find, stop, text):
-    job = answering(folder, "go the end! More", stop=stop)
-    assert job.result.text == text and f"It ended at a stop string: {stop}." in opened(job)
+    job = answering(folder, "go the end! More", stop=["zzz", stop])
+    assert job.result.text == text and f"It ended at the stop string {stop}." in opened(job)
     assert find("#tokens button")[-1].get_attribute("aria-current")
+
+
+def test_a_long_text_is_shown_whole_or_with_a_sign(folder, opened, find):
+    opened(finished(scripted(folder, writes("a\n" * 20, after="assistant:")), "Go.\n" * 20))
+    prompt, _, answer = find("#request dd")
+    assert "Scroll for more" in content(prompt) and answer.size["height"] > 20 * 20
+
+
+def test_a_call_that_would_not_fit_is_not_called_a_cut_at_the_limit(opened, tmp_path):
+    family = FAMILIES["added"]
+    script = writes(f"Hi.{family.write(CALLS[:1])}", after="assistant\n")
+    job = finished(scripted(family.folder(tmp_path), script), "Save.", tools=TOOLS, max_tokens=12)
+    assert job.result.text == "Hi." and f"{12 - len(job.result.tokens)} tokens short of the limit of 12" in opened(job)
 
 
 def test_a_thought_and_a_call(opened, find, tmp_path):
@@ -184,6 +212,8 @@ def test_a_thought_and_a_call(opened, find, tmp_path):
     script = writes(f"<think>Hm.</think>{family.write(CALLS[:1])}", after="assistant\n")
     job = finished(scripted(family.folder(tmp_path), script), [{"role": "user", "content": "Save."}], tools=TOOLS)
     assert "It ended with a call" in opened(job)
+    find("#tokens button")[2].click()
+    assert "in the thought" in content(find("#title")[0]) and "free text" in content(find("#facts")[0])
     name, _, arguments = content(find("#request dd")[-1]).partition(" ")
     assert (name, json.loads(arguments)) == job.result.tool_calls[0][1:]
     assert all(marker in content(find("#tokens")[0]) for marker in ["<think>", "</think>", "<tool_call>"])
@@ -194,18 +224,21 @@ def test_a_thought_and_a_call(opened, find, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "pattern", "max_tokens", "why"),
+    ("wanted", "constraint", "max_tokens", "why"),
     [
-        ("the", "th[a-d]+|x", 9, ["after ", "th", " the answer must go on with one of ", "abcd", ""]),
-        ("the", "大阪", 9, ["the answer must start with ", "大阪"]),
-        ("the", "[^t]+", 9, ["the answer may not have ", "t"]),
-        ("", "x|y", 9, ["the answer is not complete yet"]),
-        ("ZZZ", "ZZZ|x|y", 1, "budget"),
+        ("abc", minigen.Regex("ab[w-z]+|c"), 9, "the answer must go on with w, x, y or z"),
+        ("the", minigen.Regex("[0-9]+|x"), 9, "the answer must start with 0 to 9 or x"),
+        ("the", minigen.Regex("大阪"), 9, "the answer must start with 大阪"),
+        ("the", minigen.Choice(["yes", "no"]), 9, "the answer must start with no or yes"),
+        ("the", minigen.Regex("[^t]+"), 9, "the answer may not have t here"),
+        ("255", {"type": "integer", "maximum": 99}, 9, "after 25 the schema allows no number that has 5 here"),
+        ('"a",', {"type": "string"}, 9, 'after " the answer must end'),
+        ("", minigen.Regex("x|y"), 9, "the answer is not complete yet"),
+        ("ZZZ", minigen.Regex("ZZZ|x|y"), 1, "the answer must finish within the token limit"),
     ],
 )
-def test_why_a_token_is_forbidden(folder, wanted, pattern, max_tokens, why):
-    job = answering(folder, wanted, constraint=minigen.Regex(pattern), max_tokens=max_tokens)
-    assert next(trace.Trace(job).steps())["rows"][0]["why"] == why
+def test_why_a_token_is_forbidden(folder, opened, wanted, constraint, max_tokens, why):
+    assert f"{why}. So" in opened(answering(folder, wanted, constraint=constraint, max_tokens=max_tokens))
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_the_model_loads(command, tmp_path):
