@@ -1,8 +1,9 @@
 """`mine` is the file under test. `model` and `engine` are one tiny random model, as it and minigen load it."""
 
-import importlib.util
-import sys
+import os
 from pathlib import Path
+
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 or CUDA would round products, and fail a right answer
 
 import minigen  # before MLX, which then finds a fast BLAS
 
@@ -10,6 +11,16 @@ import minigen  # before MLX, which then finds a fast BLAS
 import mlx.core as mx
 import pytest
 import tiny
+from demos import imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A function that is still to be written is no crash, and needs no traceback."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(NotImplementedError):
+        report.longrepr = f"Next, in course/starter.py: {call.excinfo.value}"
+    return report
 
 
 def pytest_addoption(parser):
@@ -20,12 +31,7 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def mine(request):
     name = "solution.py" if request.config.getoption("--solution") else "starter.py"
-    spec = importlib.util.spec_from_file_location(
-        "mine", request.config.getoption("--file") or Path(__file__).parent / name
-    )
-    sys.modules["mine"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return imported(request.config.getoption("--file") or Path(__file__).parent / name)
 
 
 @pytest.fixture(scope="session")
@@ -48,12 +54,19 @@ def engine(folder):
 
 
 @pytest.fixture
+def noise():
+    return lambda *shape: mx.random.normal(shape, key=mx.random.key(sum(shape)))
+
+
+@pytest.fixture
 def same():
     def check(yours, expected, what, hint):
         __tracebackhide__ = True
         if not isinstance(yours, mx.array) or yours.shape != expected.shape:
             found = f"has the shape {yours.shape}" if isinstance(yours, mx.array) else f"is a {type(yours).__name__}"
-            pytest.fail(f"{what} should be an array of shape {expected.shape}, but {found}", pytrace=False)
+            pytest.fail(
+                f"{what} should be an array of shape {expected.shape}, but {found}.\nHint: {hint}", pytrace=False
+            )
         is_close = mx.isclose(yours.astype(mx.float32), expected.astype(mx.float32), rtol=1e-3, atol=1e-3).flatten()
         if not is_close.all():
             at = mx.argmin(is_close).item()

@@ -3,9 +3,12 @@
 In the shapes, T counts the tokens of a forward pass, V the tokens of the vocabulary, and S the states of the DFA.
 """
 
+import contextlib
+import ctypes
 import functools
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -13,8 +16,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import mlx.core as mx
-import tokenizers
+# Both of these must come before MLX is imported. Some GPUs would round float32 products to fewer digits. On Linux,
+# MLX's own routine for products is many times slower than OpenBLAS, which it uses if that is loaded already.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+
+import mlx.core as mx  # noqa: E402
+import tokenizers  # noqa: E402
 
 
 # ==== Step 1. Tokens and bytes ========================================================================================
@@ -27,7 +36,10 @@ def token_bytes(tokenizer_json: dict, size: int) -> list[bytes]:
     """
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
-    byte_of = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+    byte_of = {chr(byte): byte for byte in printable}
+    for number, byte in enumerate(others):
+        byte_of[chr(256 + number)] = byte
+
     vocabulary = [b""] * size
     for spelling, token in tokenizer_json["model"]["vocab"].items():
         vocabulary[token] = bytes(byte_of[letter] for letter in spelling)
@@ -44,159 +56,220 @@ class Model(NamedTuple):
     encode: Callable[[str], list[int]]
 
 
-PLAIN_LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_scaling": None, "rope_parameters": None}
-PLAIN_LLAMA |= {"rope_interleaved": False, "rope_traditional": False, "attention_bias": False, "mlp_bias": False}
-PLAIN_LLAMA |= {"quantization": None, "quantization_config": None, "layer_types": None, "sliding_window": None}
+# Other models have other values here, and this engine would run them wrongly.
+PLAIN_LLAMA = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_scaling": None,
+    "rope_parameters": None,
+    "rope_interleaved": False,
+    "rope_traditional": False,
+    "layer_types": None,
+    "sliding_window": None,
+    "quantization": None,
+    "quantization_config": None,
+}
 
 
 def load(folder: Path) -> Model:
-    config, tokenizer_json = (json.loads((folder / name).read_bytes()) for name in ("config.json", "tokenizer.json"))
+    config = read_config(folder / "config.json")
+    tokenizer_json = json.loads((folder / "tokenizer.json").read_bytes())
+    decoder = tokenizer_json["decoder"] or {}
+    if decoder.get("type") != "ByteLevel":
+        raise ValueError("this engine reads only a byte-level tokenizer, and tokenizer.json holds another kind")
+    end_tokens = config["eos_token_id"]
+    return Model(
+        config=config,
+        weights=read_weights(folder / "model.safetensors"),
+        vocabulary=token_bytes(tokenizer_json, config["vocab_size"]),
+        end_tokens=end_tokens if isinstance(end_tokens, list) else [end_tokens],
+        encode=read_encoder(folder / "tokenizer.json"),
+    )
+
+
+def read_config(path: Path) -> dict:
+    config = json.loads(path.read_bytes())
     for key, plain in PLAIN_LLAMA.items():
         if config.get(key, plain) != plain:
             raise ValueError(f"this engine runs only a plain Llama, but config.json has {key} = {config[key]}")
-    if (tokenizer_json["decoder"] or {}).get("type") != "ByteLevel":
-        raise ValueError("this engine reads only a byte-level tokenizer, and tokenizer.json holds another kind")
-    config = {"rope_theta": 10_000, "head_dim": config["hidden_size"] // config["num_attention_heads"]} | config
-    if not (path := folder / "model.safetensors").exists():
+    config.setdefault("rope_theta", 10_000)
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    return config
+
+
+def read_weights(path: Path) -> dict[str, mx.array]:
+    if not path.exists():
         raise ValueError(f"this engine reads its weights from one file, but there is no {path}")
-    weights = {
-        name.removeprefix("model.").removesuffix(".weight"): array.astype(mx.float32)
-        for name, array in mx.load(str(path)).items()
-    }
+    weights = {}
+    for name, array in mx.load(str(path)).items():
+        short_name = name.removeprefix("model.").removesuffix(".weight")
+        weights[short_name] = array.astype(mx.float32)
     weights.setdefault("lm_head", weights["embed_tokens"])  # small models use one matrix for both
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # version 1 of the library compiles
-    ends = config["eos_token_id"] if isinstance(config["eos_token_id"], list) else [config["eos_token_id"]]
-    vocabulary = token_bytes(tokenizer_json, config["vocab_size"])
-    return Model(config, weights, vocabulary, ends, lambda text: list(encoder.encode(text).ids))
+    return weights
 
 
-# ==== Step 2. The forward pass ========================================================================================
-# Given a layer's number and the new tokens' q, k and v, this mixes values as `attention` does. Step 3 adds a cache.
-Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
+def read_encoder(path: Path) -> Callable[[str], list[int]]:
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    if hasattr(tokenizer, "compile"):  # version 1 of the library needs this
+        tokenizer = tokenizer.compile()
+    return lambda text: list(tokenizer.encode(text).ids)
 
 
-def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array:
-    """Step 2. Divide each row of x [T, hidden] by the root of (its mean square + eps). Multiply by weight [hidden]."""
-    return x / mx.sqrt(mx.mean(x * x, axis=-1, keepdims=True) + eps) * weight
-
-
-def rope(x: mx.array, positions: mx.array, theta: float) -> mx.array:
-    """Step 2. Turn the pairs of x [T, heads, head_dim] by their token's position, from positions [T].
-
-    With half = head_dim / 2, pair i is places i and i + half, and turns by the angle position / theta ** (i / half).
-    """
-    half = x.shape[-1] // 2
-    angles = positions[:, None, None] / theta ** (mx.arange(half) / half)  # [T, 1, half]
-    a, b, cos, sin = x[..., :half], x[..., half:], mx.cos(angles), mx.sin(angles)
-    return mx.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
-
-
+# ==== Step 2. Attention ===============================================================================================
 def attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     """Step 2. Causal attention of q [T, heads, head_dim] to k and v [keys, kv_heads, head_dim]. Returns q's shape.
 
     The queries are those of the last T of the keys' tokens. Neighbouring heads share their keys and values: of 4
     heads and 2 kv_heads, heads 0 and 1 use kv_head 0.
     """
-    (count, heads, head_dim), (keys, kv_heads, _) = q.shape, k.shape
-    k, v = (mx.repeat(each, heads // kv_heads, axis=1).swapaxes(0, 1) for each in (k, v))  # [heads, keys, head_dim]
-    scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) / math.sqrt(head_dim)  # [heads, T, keys]
-    is_visible = mx.arange(keys - count, keys)[:, None] >= mx.arange(keys)  # [T, keys]
-    shares = mx.softmax(mx.where(is_visible, scores, -mx.inf), axis=-1)
-    return (shares @ v).swapaxes(0, 1)
+    queries, heads, head_dim = q.shape
+    keys, kv_heads, _ = k.shape
+    k = mx.repeat(k, heads // kv_heads, axis=1)  # [keys, heads, head_dim]
+    v = mx.repeat(v, heads // kv_heads, axis=1)
+    q, k, v = q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1)  # [heads, T or keys, head_dim]
+
+    scores = q @ k.swapaxes(1, 2) / math.sqrt(head_dim)  # [heads, T, keys]
+    query_positions = mx.arange(keys - queries, keys)
+    is_visible = query_positions[:, None] >= mx.arange(keys)  # [T, keys]
+    weights = mx.softmax(mx.where(is_visible, scores, -mx.inf), axis=-1)
+    mixed = weights @ v  # [heads, T, head_dim]
+    return mixed.swapaxes(0, 1)
 
 
-def mlp(x: mx.array, gate: mx.array, up: mx.array, down: mx.array) -> mx.array:
-    """Step 2. SwiGLU for x [T, hidden]. The matrices gate and up are [wide, hidden], and down is [hidden, wide]."""
-    gates = x @ gate.T  # [T, wide]
-    return (gates * mx.sigmoid(gates) * (x @ up.T)) @ down.T
+# ==== Step 3. The forward pass ========================================================================================
+# Given a layer's number and the new tokens' q, k and v, this mixes values as `attention` does. Step 4 adds a cache.
+Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
+
+
+def attend_without_cache(number: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    return attention(q, k, v)
+
+
+def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array:
+    """Step 3. Divide each row of x [T, hidden] by the root of (its mean square + eps). Multiply by weight [hidden]."""
+    mean_square = mx.mean(x * x, axis=-1, keepdims=True)  # [T, 1]
+    return x / mx.sqrt(mean_square + eps) * weight
+
+
+def rope(x: mx.array, positions: mx.array, theta: float) -> mx.array:
+    """Step 3. Rotate the pairs of x [T, heads, head_dim] by their token's position, from positions [T].
+
+    With half = head_dim / 2, pair i is places i and i + half, and its angle is position / theta ** (i / half).
+    """
+    half = x.shape[-1] // 2
+    angles = positions[:, None, None] / theta ** (mx.arange(half) / half)  # [T, 1, half]
+    cos, sin = mx.cos(angles), mx.sin(angles)
+    a, b = x[..., :half], x[..., half:]  # each [T, heads, half]
+    return mx.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+def mlp(x: mx.array, gate_proj: mx.array, up_proj: mx.array, down_proj: mx.array) -> mx.array:
+    """Step 3. SwiGLU for x [T, hidden]. gate_proj and up_proj are [wide, hidden], and down_proj is [hidden, wide]."""
+    gate = x @ gate_proj.T  # [T, wide]
+    up = x @ up_proj.T
+    return (gate * mx.sigmoid(gate) * up) @ down_proj.T
 
 
 def layer(model: Model, number: int, x: mx.array, positions: mx.array, attend: Attend) -> mx.array:
-    """Step 2. The residual stream x [T, hidden] after one layer. Call attend(number, q, k, v), and not `attention`.
+    """Step 3. The residual stream x [T, hidden] after one layer. Call attend(number, q, k, v), and not `attention`.
 
-    The weights' names start with f"layers.{number}." and go on with input_layernorm, self_attn.q_proj (k_proj,
+    The names in model.weights start with f"layers.{number}." and go on with input_layernorm, self_attn.q_proj (k_proj,
     v_proj, o_proj), post_attention_layernorm and mlp.gate_proj (up_proj, down_proj). model.config has "head_dim",
     "rms_norm_eps" and "rope_theta".
     """
-    head_dim, eps, theta = (model.config[key] for key in ("head_dim", "rms_norm_eps", "rope_theta"))
+    eps, theta = model.config["rms_norm_eps"], model.config["rope_theta"]
+    by_head = (len(x), -1, model.config["head_dim"])
 
     def weight(name: str) -> mx.array:
         return model.weights[f"layers.{number}.{name}"]
 
     normed = rms_norm(x, weight("input_layernorm"), eps)
-    q, k, v = ((normed @ weight(f"self_attn.{name}_proj").T).reshape(len(x), -1, head_dim) for name in "qkv")
+    q = (normed @ weight("self_attn.q_proj").T).reshape(by_head)  # [T, heads, head_dim]
+    k = (normed @ weight("self_attn.k_proj").T).reshape(by_head)  # [T, kv_heads, head_dim]
+    v = (normed @ weight("self_attn.v_proj").T).reshape(by_head)
     mixed = attend(number, rope(q, positions, theta), rope(k, positions, theta), v)  # [T, heads, head_dim]
     x = x + mixed.reshape(len(x), -1) @ weight("self_attn.o_proj").T
+
     normed = rms_norm(x, weight("post_attention_layernorm"), eps)
     return x + mlp(normed, weight("mlp.gate_proj"), weight("mlp.up_proj"), weight("mlp.down_proj"))
 
 
 def forward(model: Model, tokens: mx.array, positions: mx.array, attend: Attend) -> mx.array:
-    """Step 2. The logits [T, V] after each of tokens [T].
+    """Step 3. The logits [T, V] after each of tokens [T].
 
     The weights are "embed_tokens" [V, hidden], then config["num_hidden_layers"] layers, "norm", and "lm_head".
     """
     x = model.weights["embed_tokens"][tokens]  # [T, hidden]
     for number in range(model.config["num_hidden_layers"]):
         x = layer(model, number, x, positions, attend)
-    return rms_norm(x, model.weights["norm"], model.config["rms_norm_eps"]) @ model.weights["lm_head"].T
+    normed = rms_norm(x, model.weights["norm"], model.config["rms_norm_eps"])
+    return normed @ model.weights["lm_head"].T
 
 
-# ==== Step 3. The KV cache ============================================================================================
+# ==== Step 4. The KV cache ============================================================================================
 @dataclass
 class KVCache:
     length: int = 0  # how many tokens it holds
     layers: dict[int, tuple[mx.array, mx.array]] = field(default_factory=dict)  # k and v: [length, kv_heads, head_dim]
 
     def attend(self, number: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        """Step 3. Add k and v to what self.layers has for this layer, and attend to it all. Leave `length` alone."""
+        """Step 4. Add k and v to what self.layers has for this layer, and attend to it all. Leave `length` alone."""
         if number in self.layers:
             old_k, old_v = self.layers[number]
-            k, v = mx.concatenate([old_k, k]), mx.concatenate([old_v, v])
+            k = mx.concatenate([old_k, k])
+            v = mx.concatenate([old_v, v])
         self.layers[number] = k, v
         return attention(q, k, v)
 
 
 def next_logits(model: Model, caches: list[KVCache], texts: list[list[int]]) -> mx.array:
-    """Step 3. The logits [texts, V] after the last token of each text, from one forward pass for them all.
+    """Step 4. The logits [texts, V] after the last token of each text, from one forward pass for them all.
 
     Each cache holds the start of its text, so feed only the rest, and then update its length. Lay the texts' new
     tokens end to end. Only attention must keep them apart.
     """
-    tokens, positions, rows = [], [], []
+    tokens, positions = [], []
+    parts = []  # for each text, the slice of the pass that holds its new tokens
     for cache, text in zip(caches, texts):
         start = len(tokens)
         tokens += text[cache.length :]
         positions += range(cache.length, len(text))
-        rows.append(slice(start, len(tokens)))
+        parts.append(slice(start, len(tokens)))
         cache.length = len(text)
 
     def attend(number: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        return mx.concatenate([cache.attend(number, q[row], k[row], v[row]) for cache, row in zip(caches, rows)])
+        mixed = []
+        for cache, part in zip(caches, parts):
+            mixed.append(cache.attend(number, q[part], k[part], v[part]))
+        return mx.concatenate(mixed)
 
     logits = forward(model, mx.array(tokens), mx.array(positions), attend)  # [T, V]
-    return logits[mx.array([row.stop - 1 for row in rows])]
+    last_of_each = mx.array([part.stop - 1 for part in parts])
+    return logits[last_of_each]
 
 
-# ==== Step 4. Sampling ================================================================================================
+# ==== Step 5. Sampling ================================================================================================
 def sample(logits: mx.array, temperature: float, top_k: float, top_p: float, seed: int) -> mx.array:
-    """Step 4. Draw a token, as an array of shape [], from logits [V], some of which may be minus infinity.
+    """Step 5. Draw a token, as an array of shape [], from logits [V], some of which may be minus infinity.
 
     A temperature of 0 takes the best. Otherwise divide by it, keep the top_k best tokens, and of those the fewest best
-    whose shares of what is left add up to top_p. Draw with mx.random.categorical(scores, key=mx.random.key(seed)).
-    top_k and top_p may be math.inf, for no limit.
+    whose probabilities, among what is left, add up to at least top_p. top_p is above 0, and either may be math.inf.
+    Draw with mx.random.categorical(scores, key=mx.random.key(seed)).
     """
     if temperature == 0:
         return mx.argmax(logits)
     order = mx.argsort(-logits)  # the tokens, from the best down
-    ranked = mx.where(mx.arange(len(logits)) < top_k, logits[order] / temperature, -mx.inf)
-    better = mx.cumsum(mx.softmax(ranked), inclusive=False)  # the summed shares of the tokens before each
-    ranked = mx.where(better <= top_p, ranked, -mx.inf)
-    return order[mx.random.categorical(ranked, key=mx.random.key(seed))]
+    ranked = logits[order] / temperature
+    ranked = mx.where(mx.arange(len(logits)) < top_k, ranked, -mx.inf)
+    better = mx.cumsum(mx.softmax(ranked), inclusive=False)  # the summed probability of the tokens before each
+    ranked = mx.where(better < top_p, ranked, -mx.inf)
+    rank = mx.random.categorical(ranked, key=mx.random.key(seed))
+    return order[rank]
 
 
-# ==== Step 5. Derivatives =============================================================================================
+# ==== Step 6. Derivatives =============================================================================================
 # A term is a regular expression over bytes, as a value: equal terms are one state of the DFA.
 class Bytes(NamedTuple):
     allowed: frozenset[int]  # matches any one of these bytes
@@ -226,12 +299,18 @@ EPSILON = Repeat(EMPTY, 0, 0)  # ε, which matches only the empty text
 def cat(head: Term, tail: Term) -> Term:
     if EMPTY in (head, tail):
         return EMPTY
-    return tail if head == EPSILON else head if tail == EPSILON else Cat(head, tail)
+    if head == EPSILON:
+        return tail
+    if tail == EPSILON:
+        return head
+    return Cat(head, tail)
 
 
 def any_of(*terms: Term) -> Term:
-    options = frozenset(option for term in terms for option in (term.options if isinstance(term, Or) else [term]))
-    return next(iter(options)) if len(options) == 1 else Or(options)
+    options = set()
+    for term in terms:
+        options |= term.options if isinstance(term, Or) else {term}
+    return options.pop() if len(options) == 1 else Or(frozenset(options))
 
 
 def repeat(body: Term, low: int, high: float) -> Term:
@@ -239,7 +318,7 @@ def repeat(body: Term, low: int, high: float) -> Term:
 
 
 def nullable(term: Term) -> bool:
-    """Step 5. Whether the term matches the empty text."""
+    """Step 6. Whether the term matches the empty text."""
     match term:
         case Bytes():
             return False
@@ -253,65 +332,119 @@ def nullable(term: Term) -> bool:
 
 @functools.cache
 def derive(term: Term, byte: int) -> Term:
-    """Step 5. What the rest of a text must match, if the text starts with this byte and must match the term."""
+    """Step 6. What the rest of a text must match, if the text starts with this byte and must match the term."""
     match term:
         case Bytes(allowed):
             return EPSILON if byte in allowed else EMPTY
         case Cat(head, tail):
-            return any_of(cat(derive(head, byte), tail), derive(tail, byte) if nullable(head) else EMPTY)
+            in_the_head = cat(derive(head, byte), tail)
+            in_the_tail = derive(tail, byte) if nullable(head) else EMPTY
+            return any_of(in_the_head, in_the_tail)
         case Or(options):
             return any_of(*[derive(option, byte) for option in options])
         case Repeat(body, low, high):
-            return cat(derive(body, byte), repeat(body, max(low - 1, 0), high - 1))
+            one_fewer = repeat(body, max(low - 1, 0), high - 1)
+            return cat(derive(body, byte), one_fewer)
 
 
-# An escape, a character, a class of ASCII ones, or a count. What is not here is refused.
-ESCAPE = r"\\(?:[dwsnrt]|[ -/:-@\[-`{-~])"
-ATOM = re.compile(rf"{ESCAPE}|[^\\.^$*+?()\[{{|]|\[(?!\^)(?:{ESCAPE}|[^\\\]\x80-\U0010ffff])+\]")
-COUNT = re.compile(r"[*+?]|\{([0-9]+)(,?)([0-9]*)\}")
+def byte_ranges(*ranges: tuple[int, int]) -> Term:
+    """A byte from each range, one after another. Both ends of a range belong to it."""
+    term = EPSILON
+    for first, last in reversed(ranges):
+        term = cat(Bytes(frozenset(range(first, last + 1))), term)
+    return term
+
+
+# Every character beyond ASCII, as UTF-8 writes it: a first byte that gives its length, and one to three more.
+MORE = (0x80, 0xBF)
+BEYOND_ASCII = any_of(
+    byte_ranges((0xC2, 0xDF), MORE),
+    byte_ranges((0xE0, 0xE0), (0xA0, 0xBF), MORE),
+    byte_ranges((0xE1, 0xEC), MORE, MORE),
+    byte_ranges((0xED, 0xED), (0x80, 0x9F), MORE),
+    byte_ranges((0xEE, 0xEF), MORE, MORE),
+    byte_ranges((0xF0, 0xF0), (0x90, 0xBF), MORE, MORE),
+    byte_ranges((0xF1, 0xF3), MORE, MORE, MORE),
+    byte_ranges((0xF4, 0xF4), (0x80, 0x8F), MORE, MORE),
+)
+
+# The ways to write one character in a pattern. What is not here is refused.
+PUNCTUATION = r"[ -/:-@\[-`{-~]"
+ESCAPE = rf"\\(?:[dwsDWSnrt]|x[0-7][0-9a-fA-F]|{PUNCTUATION})"  # \d, \n, \x1f or \.
+PLAIN_MEMBER = r"[^\\\]\x80-\U0010ffff]"  # any ASCII character but \ and ]
+CLASS = rf"\[\^?+(?:{ESCAPE}|{PLAIN_MEMBER})+\]"  # [a-z_] or [^"]
+LITERAL = r"[^\\^$*+?()\[{|]"  # a, é or the dot, which `re` reads as any character but a line break
 SIGNS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
 
 
-def parse(pattern: str) -> Term:
-    """The term for re.fullmatch(pattern, text, re.ASCII), by recursive descent."""
-    re.compile(pattern)  # raises an error that explains a malformed one, such as "(a" or "[z-a]"
-    at = 0
+class Parser:
+    """Recursive descent: a pattern is a choice of sequences of repeats of atoms, and an atom may be a pattern again."""
 
-    def take(piece: str | re.Pattern[str]) -> re.Match[str] | None:
-        nonlocal at
-        found = re.compile(piece).match(pattern, at)
-        at = found.end() if found else at
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+        self.at = 0  # how much of it has been read
+
+    def take(self, syntax: str) -> re.Match[str] | None:
+        """If this comes next, move past it."""
+        found = re.compile(syntax).match(self.pattern, self.at)
+        if found:
+            self.at = found.end()
         return found
 
-    def choice() -> Term:
-        first = sequence()
-        return any_of(first, choice()) if take(r"\|") else first
+    def choice(self) -> Term:
+        options = [self.sequence()]
+        while self.take(r"\|"):
+            options.append(self.sequence())
+        return any_of(*options)
 
-    def sequence() -> Term:
-        if take(r"\Z|(?=[|)])"):
+    def sequence(self) -> Term:
+        if self.at == len(self.pattern) or self.pattern[self.at] in "|)":
             return EPSILON
-        term = atom()
-        if count := take(COUNT):
-            low, comma, high = count.groups()
-            term = repeat(term, *SIGNS.get(count[0]) or (int(low), float(high or math.inf if comma else low)))
-        return cat(term, sequence())
+        head = self.repeated()
+        return cat(head, self.sequence())
 
-    def atom() -> Term:
-        if take(r"\((\?:|(?!\?))"):
-            group = choice()
-            take(r"\)")
+    def repeated(self) -> Term:
+        term = self.atom()
+        if found := self.take(r"[*+?]"):
+            low, high = SIGNS[found[0]]
+            return repeat(term, low, high)
+        if found := self.take(r"\{([0-9]+)\}"):
+            return repeat(term, int(found[1]), int(found[1]))
+        if found := self.take(r"\{([0-9]+),([0-9]*)\}"):
+            high = int(found[2]) if found[2] else math.inf
+            return repeat(term, int(found[1]), high)
+        return term
+
+    def atom(self) -> Term:
+        if self.take(r"\(\?:") or self.take(r"\((?!\?)"):
+            group = self.choice()
+            self.take(r"\)")
             return group
-        if not (found := take(ATOM)):
-            raise ValueError(f"this engine has no {pattern[at : at + 3]!r}, at column {at + 1} of the pattern")
-        if found[0].isascii():  # `re` knows which bytes a class such as [a-f\d] holds
-            return Bytes(frozenset(byte for byte in range(128) if re.fullmatch(found[0], chr(byte), re.ASCII)))
-        return functools.reduce(cat, [Bytes(frozenset([byte])) for byte in found[0].encode()])
-
-    return choice()
+        if found := self.take(ESCAPE) or self.take(CLASS) or self.take(LITERAL):
+            return one_character(found[0])
+        unknown = self.pattern[self.at : self.at + 3]
+        raise ValueError(f"this engine has no {unknown!r}, at column {self.at + 1} of the pattern")
 
 
-# ==== Step 6. The DFA as an array =====================================================================================
+def one_character(syntax: str) -> Term:
+    """The bytes of any character that a literal, an escape, a class or the dot matches."""
+    if not syntax.isascii():
+        return byte_ranges(*[(byte, byte) for byte in syntax.encode()])
+    matches = re.compile(syntax, re.ASCII).fullmatch  # `re` knows what a class such as [a-f\d] holds
+    allowed = frozenset(byte for byte in range(128) if matches(chr(byte)))
+    # The syntax names only ASCII characters, so it treats all the others alike, and one of them can stand for all.
+    return any_of(Bytes(allowed) if allowed else EMPTY, BEYOND_ASCII if matches("é") else EMPTY)
+
+
+def parse(pattern: str) -> Term:
+    """The term for the texts in which re.fullmatch(pattern, text, re.ASCII) succeeds."""
+    re.compile(pattern)  # raises an error that explains a malformed one, such as "(a" or "[z-a]"
+    return Parser(pattern).choice()
+
+
+# ==== Step 7. The DFA as an array =====================================================================================
 DEAD, FREE = 0, 1  # the states of a text that cannot match, and of one that has no constraint
+ANY_BYTES = Repeat(Bytes(frozenset(range(256))), 0, math.inf)  # the term of state FREE
 MAX_STATES = 400
 
 
@@ -322,27 +455,33 @@ class DFA(NamedTuple):
 
 
 def compile_dfa(terms: list[Term]) -> DFA:
-    """Step 6. One DFA for all these terms: number each of their derivatives, and raise ValueError past MAX_STATES.
+    """Step 7. One DFA for all these terms: number each of their derivatives, and raise ValueError past MAX_STATES.
 
-    State DEAD is EMPTY, and state FREE is any bytes at all: Repeat(Bytes(frozenset(range(256))), 0, math.inf).
+    State DEAD is EMPTY, and state FREE is ANY_BYTES. Equal terms are one state.
     """
-    states = list(dict.fromkeys([EMPTY, Repeat(Bytes(frozenset(range(256))), 0, math.inf), *terms]))
-    numbers = {term: number for number, term in enumerate(states)}
+    states: list[Term] = []
+    numbers: dict[Term, int] = {}
+
+    def number_of(term: Term) -> int:
+        if term not in numbers:
+            numbers[term] = len(states)
+            states.append(term)
+        return numbers[term]
+
+    number_of(EMPTY)
+    number_of(ANY_BYTES)
+    starts = [number_of(term) for term in terms]
     table = []
     for term in states:  # the list grows while it is walked
-        row = [derive(term, byte) for byte in range(256)]
-        for following in row:
-            if following not in numbers:
-                numbers[following] = len(states)
-                states.append(following)
+        table.append([number_of(derive(term, byte)) for byte in range(256)])
         if len(states) > MAX_STATES:
             raise ValueError(f"the pattern needs more than {MAX_STATES} states")
-        table.append([numbers[following] for following in row])
-    return DFA(mx.array(table), mx.array([nullable(term) for term in states]), [numbers[term] for term in terms])
+    accepting = [nullable(term) for term in states]
+    return DFA(mx.array(table), mx.array(accepting), starts)
 
 
 def token_table(dfa: DFA, vocabulary: list[bytes], end_tokens: list[int]) -> mx.array:
-    """Step 6. next_state [S, V]: the state after each whole token. Use gathers, not a Python loop for each state.
+    """Step 7. next_state [S, V]: the state after each whole token. Use gathers, not a Python loop for each state.
 
     An end token keeps an accepting state as it is, and leads from any other to DEAD. Other tokens without bytes lead
     to DEAD. From FREE, every token leads to FREE.
@@ -353,17 +492,20 @@ def token_table(dfa: DFA, vocabulary: list[bytes], end_tokens: list[int]) -> mx.
     for token, text in enumerate(vocabulary):
         if text:
             by_length.setdefault(len(text), []).append(token)
-    for tokens in by_length.values():
+
+    for length, tokens in by_length.items():
+        texts = mx.array([list(vocabulary[token]) for token in tokens])  # [tokens, length]
         reached = states
-        for column in mx.array([list(vocabulary[token]) for token in tokens]).T:  # [tokens]: a byte of each
-            reached = dfa.table[reached, column]  # [S, tokens]
+        for column in range(length):
+            reached = dfa.table[reached, texts[:, column]]  # [S, tokens]
         next_state[:, mx.array(tokens)] = reached
+
     next_state[:, mx.array(end_tokens)] = mx.where(dfa.accepting[:, None], states, DEAD)
     next_state[FREE] = FREE
     return next_state
 
 
-# ==== Step 7. Requests and the batch ==================================================================================
+# ==== Step 8. Requests and the batch ==================================================================================
 @dataclass
 class Request:
     """All that changes about one answer. The constraint has no position, so any number of requests can share it."""
@@ -381,70 +523,97 @@ class Request:
 
 
 def masks(next_state: mx.array, requests: list[Request]) -> mx.array:
-    """Step 7. For each request, whether each token leads to a state other than DEAD: [requests, V], in one gather."""
-    return next_state[mx.array([request.state for request in requests])] != DEAD
+    """Step 8. For each request, whether each token leads to a state other than DEAD: [requests, V], in one gather."""
+    states = mx.array([request.state for request in requests])
+    return next_state[states] != DEAD
 
 
 def step(model: Model, next_state: mx.array, requests: list[Request], allowed: mx.array) -> None:
-    """Step 7. Give each request one token that its row of allowed [requests, V] permits, and move its state on.
+    """Step 8. Give each request one token that its row of allowed [requests, V] permits, and move its state on.
 
     Make one pass for all of them, and one gather for their next states. Each draw needs a seed of its own:
     abs(hash((request.seed, len(request.answer)))). A request is done after an end token, which is not added to its
     answer, or once its answer has max_tokens.
     """
-    logits = next_logits(model, [each.cache for each in requests], [each.prompt + each.answer for each in requests])
-    logits = mx.where(allowed, logits, -mx.inf)  # [requests, V]
+    caches = [request.cache for request in requests]
+    texts = [request.prompt + request.answer for request in requests]
+    logits = next_logits(model, caches, texts)  # [requests, V]
+    logits = mx.where(allowed, logits, -mx.inf)
+
     chosen = []
     for request, row in zip(requests, logits):
         seed = abs(hash((request.seed, len(request.answer))))
         chosen.append(sample(row, request.temperature, request.top_k, request.top_p, seed))
     tokens = mx.stack(chosen)  # [requests]
-    states = next_state[mx.array([request.state for request in requests]), tokens]  # [requests]
-    for request, token, state in zip(requests, tokens.tolist(), states.tolist()):  # only now does the host wait
+    states = mx.array([request.state for request in requests])
+    new_states = next_state[states, tokens]
+
+    for request, token, state in zip(requests, tokens.tolist(), new_states.tolist()):  # only now does the host wait
         request.state = state
-        if token not in model.end_tokens:
+        if token in model.end_tokens:
+            request.is_done = True
+        else:
             request.answer.append(token)
-        request.is_done = token in model.end_tokens or len(request.answer) == request.max_tokens
+            request.is_done = len(request.answer) == request.max_tokens
 
 
-# ==== Step 8. The budget ==============================================================================================
+def run_batch(model: Model, next_state: mx.array, requests: list[Request]) -> None:
+    """Each request leaves the batch when it is done. One that reaches max_tokens is cut off, until step 9."""
+    while running := [request for request in requests if not request.is_done]:
+        step(model, next_state, running, masks(next_state, running))
+
+
+def text_of(model: Model, tokens: list[int]) -> bytes:
+    return b"".join(model.vocabulary[token] for token in tokens)
+
+
+# ==== Step 9. The budget ==============================================================================================
 def distances(next_state: mx.array, accepting: mx.array) -> mx.array:
-    """Step 8. For each state [S], the fewest tokens that lead to an accepting one, as floats: infinity if none do."""
+    """Step 9. For each state [S], the fewest tokens that lead to an accepting one, as floats: infinity if none do."""
     distance = mx.where(accepting, 0, mx.inf)
     while True:  # each round finds the states that are one token further away
-        nearer = mx.minimum(distance, 1 + distance[next_state].min(axis=1))
+        nearest_next = distance[next_state].min(axis=1)  # [S]
+        nearer = mx.minimum(distance, 1 + nearest_next)
         if mx.array_equal(nearer, distance):
             return distance
         distance = nearer
 
 
 def masks_in_budget(next_state: mx.array, distance: mx.array, requests: list[Request]) -> mx.array:
-    """Step 8. Like `masks`, but a token is allowed only if the tokens left after it can reach a match."""
-    following = next_state[mx.array([request.state for request in requests])]  # [requests, V]
+    """Step 9. Like `masks`, but a token is allowed only if the tokens left after it can reach a match."""
+    states = mx.array([request.state for request in requests])
+    following = next_state[states]  # [requests, V]
     left = mx.array([request.max_tokens - len(request.answer) - 1 for request in requests])
     return distance[following] <= left[:, None]
 
 
 def generate(model: Model, dfa: DFA, requests: list[Request]) -> list[bytes]:
-    """Run the requests as one batch, which each leaves when it is done. Every answer is a match."""
+    """Like `run_batch`, but within the budget, so that every answer is a match."""
     next_state = token_table(dfa, model.vocabulary, model.end_tokens)
     distance = distances(next_state, dfa.accepting)
     for request in requests:
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs a prompt, and max_tokens of at least 1")
-        if (needed := distance[request.state].item()) > request.max_tokens:
+        needed = distance[request.state].item()
+        if needed > request.max_tokens:
             raise ValueError(f"a match needs {needed:.0f} tokens, but max_tokens is {request.max_tokens}")
     while running := [request for request in requests if not request.is_done]:
         step(model, next_state, running, masks_in_budget(next_state, distance, running))
-    return [b"".join(model.vocabulary[token] for token in request.answer) for request in requests]
+    return [text_of(model, request.answer) for request in requests]
+
+
+def main(folder: str, prompt: str, pattern: str) -> None:
+    dfa = compile_dfa([parse(pattern)])
+    model = load(Path(folder))
+    request = Request(model.encode(prompt), state=dfa.starts[0])
+    [answer] = generate(model, dfa, [request])
+    print(answer.decode())
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 4:
         sys.exit(f"usage: python {sys.argv[0]} FOLDER PROMPT REGEX")
     try:
-        dfa, model = compile_dfa([parse(sys.argv[3])]), load(Path(sys.argv[1]))
-        [answer] = generate(model, dfa, [Request(model.encode(sys.argv[2]), dfa.starts[0])])
-        print(answer.decode())
+        main(*sys.argv[1:])
     except (OSError, ValueError, re.error, OverflowError, RecursionError) as error:
         sys.exit(f"error: {error}")

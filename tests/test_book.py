@@ -28,7 +28,8 @@ from minigen.models import hub
 
 ROOT = Path(__file__).resolve().parent.parent
 CHAPTERS = sorted(ROOT.glob("docs/tour/*.md"))
-PART_ONE = CHAPTERS[:8]
+PART_ONE = CHAPTERS[:9]
+CORE = CHAPTERS[9]
 PAGES = [ROOT / "docs/tour.md", *CHAPTERS, ROOT / "docs/glossary.md", ROOT / "docs/contributing.md"]
 PAGES += [ROOT / "course/README.md"]
 PICTURES = sorted(ROOT.glob("docs/tour/pictures/*.dot"))
@@ -117,17 +118,18 @@ def test_links_lead_somewhere(path):
 def test_a_chapter_is_listed_and_has_code_an_example_and_something_to_write(path):
     assert (path, "") in links(ROOT / "docs/tour.md")
     assert any(target.suffix == ".py" for target, _ in links(path))
-    assert "```text" in path.read_text()
     if path in PART_ONE:
-        [tests] = ROOT.glob(f"course/test_{PART_ONE.index(path) + 1}_*.py")
-        assert f"pytest course/{tests.name}" in path.read_text() and "](pictures/" in path.read_text()
+        step = PART_ONE.index(path) + 1
+        [tests] = ROOT.glob(f"course/test_{step}_*.py")
+        assert all(
+            part in path.read_text() for part in [f"pytest course/{tests.name}", f"demos.py {step}", "](pictures/"]
+        )
     else:
-        assert path.read_text().count(CHECK) == 1
+        assert "```text" in path.read_text() and path.read_text().count(CHECK) == (path != CORE)
 
 
-def test_part_one_links_to_every_file_of_the_core():
-    linked = {target for chapter in PART_ONE for target, _ in links(chapter)}
-    assert set(ROOT.glob("minigen/core/*.py")) - linked == set()
+def test_the_chapter_on_the_core_links_to_every_file_of_it():
+    assert set(ROOT.glob("minigen/core/*.py")) - {target for target, _ in links(CORE)} == set()
 
 
 def test_pictures_that_are_made_from_the_code_are_up_to_date():

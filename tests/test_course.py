@@ -16,6 +16,7 @@ from minigen.models import hub
 SOLUTION = make_starter.COURSE / "solution.py"
 PATTERNS = [r" \d{4}", "(ha)+!", r"[A-Z][a-z]{2,5}( [a-z]+)?\.", r"\w+@\w+\.(com|org)", "(yes|no|)", r"-?\d+(\.\d\d)?"]
 PATTERNS += ["é{2}|山+", r"[-\s\]]{1,3}x", r"(?:ab|a)*b{2,}", r'\{"a": (true|false)\}\n']
+PATTERNS += [r'"[^"\\\x00-\x1f]*"', "a.{1,2}", r"\D\W?\S", r"[^\W\d]+"]
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +32,14 @@ def test_the_starter_is_the_solution_without_the_learner_s_functions():
     ours, theirs = (make_starter.blanked(path.read_text()) for path in (make_starter.COURSE / "starter.py", SOLUTION))
     given = [ast.dump(node) for node in ast.parse(ours).body]
     assert all(ast.dump(node) in given for node in ast.parse(theirs).body), "run tools/make_starter.py"
-    assert set(re.findall(r'NotImplementedError\("step (\d)', theirs)) == set("12345678")
+    assert set(re.findall(r'NotImplementedError\("step (\d)', theirs)) == set("123456789")
 
 
-def test_the_solution_is_short_and_stands_alone():
+def test_the_solution_stands_alone():
     source = SOLUTION.read_text()
     imported = set(re.findall(r"^\s*(?:import|from) (\w+)", source, re.MULTILINE))
     assert imported - sys.stdlib_module_names == {"mlx", "tokenizers"}
-    assert len(source.splitlines()) <= 450 and "mx.fast" not in source
+    assert "mx.fast" not in source
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -59,7 +60,7 @@ def test_it_allows_the_texts_that_minigen_does(solution, folder, engine, pattern
 
 
 @pytest.mark.parametrize(
-    "pattern", [".", "[^a]", r"\D", "^a", "a$", r"a\b", "(?=a)a", "(?i)a", "a*?", "a{,2}", "[é]", r"(a)\1", r"\x41"]
+    "pattern", ["[^é]", "[^]a]", "^a", "a$", r"a\b", "(?=a)a", "(?i)a", "a*?", "a{,2}", "[é]", r"(a)\1", r"\xe9"]
 )
 def test_it_refuses_other_syntax_by_name(solution, pattern):
     with pytest.raises(ValueError, match="this engine has no '.*', at column"):
@@ -89,3 +90,22 @@ def test_it_gives_minigen_s_greedy_tokens_on_a_real_model(solution, smollm):
     solution.generate(model, solution.compile_dfa([]), requests)
     for request in requests:
         assert request.answer == smollm.generate(request.prompt, max_tokens=8).tokens
+
+
+@pytest.mark.parametrize("step", range(1, 10))
+def test_a_demo_needs_no_later_step_and_does_need_its_own(folder, tmp_path, capsys, monkeypatch, step):
+    monkeypatch.syspath_prepend(make_starter.COURSE)
+    demos = importlib.import_module("demos")
+
+    def run(first_unwritten):
+        (tmp_path / f"{first_unwritten}.py").write_text(make_starter.blanked(SOLUTION.read_text(), first_unwritten))
+        mine = demos.imported(tmp_path / f"{first_unwritten}.py")
+        if step == 9:  # the tiny vocabulary spells keys letter by letter
+            request = mine.Request
+            mine.Request = lambda prompt, state, max_tokens: request(prompt, state, 2 * max_tokens + 10)
+        demos.DEMOS[step - 1](mine, folder, "the end")
+
+    run(step + 1)
+    assert capsys.readouterr().out.count("\n") > 2
+    with pytest.raises(NotImplementedError, match=f"step {step}"):
+        run(step)

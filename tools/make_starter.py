@@ -11,12 +11,13 @@ from pathlib import Path
 COURSE = Path(__file__).parent.parent / "course"
 
 
-def blanked(source):
+def blanked(source, first_step=1):
+    """The file as a learner has it before that step."""
     lines = source.splitlines(keepends=True)
     functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
     for function in sorted(functions, key=lambda function: -function.lineno):
-        if (contract := ast.get_docstring(function) or "").startswith("Step"):
-            step, docstring = contract.partition(".")[0].lower(), function.body[0]
+        step, docstring = (ast.get_docstring(function) or "").partition(".")[0].lower(), function.body[0]
+        if step.startswith("step ") and int(step.removeprefix("step ")) >= first_step:
             stub = f'{" " * docstring.col_offset}raise NotImplementedError("{step}: write {function.name}")\n'
             lines[docstring.end_lineno : function.end_lineno] = [stub]
     return "".join(lines)

@@ -4,7 +4,7 @@ TEXT, OTHER = [0, 74, 103, 110, 110, 113, 281, 35], [0, 50, 51]
 
 
 def without_a_cache(mine, model, text):
-    return mine.forward(model, mx.array(text), mx.arange(len(text)), lambda _, q, k, v: mine.attention(q, k, v))[-1]
+    return mine.forward(model, mx.array(text), mx.arange(len(text)), mine.attend_without_cache)[-1]
 
 
 def test_a_cache_keeps_each_layer_s_keys_and_values(mine, same):
@@ -24,7 +24,7 @@ def test_a_text_in_pieces_gives_the_same_logits(mine, model, same):
         yours = mine.next_logits(model, [cache], [TEXT[:length]])
         hint = "pass on the layer's number, count positions from cache.length, and take the last token's logits"
         same(yours, without_a_cache(mine, model, TEXT[:length])[None], f"the logits after {length} tokens", hint)
-        assert cache.length == length, "set cache.length to the length of the text"
+        assert cache.length == length, "Hint: set cache.length to the length of the text"
 
 
 def test_texts_share_one_pass_over_their_new_tokens(mine, model, same, monkeypatch):
@@ -33,5 +33,5 @@ def test_texts_share_one_pass_over_their_new_tokens(mine, model, same, monkeypat
     mine.next_logits(model, caches[:1], [TEXT[:6]])
     monkeypatch.setattr(mine, "forward", lambda *given: fed.append(given[1].tolist()) or forward(*given))
     yours = mine.next_logits(model, caches, [TEXT, OTHER])
-    assert fed == [TEXT[6:] + OTHER], "call `forward` once, with only the tokens that the caches lack"
+    assert fed == [TEXT[6:] + OTHER], "Hint: call `forward` once, with only the tokens that the caches lack"
     same(yours, expected, "the logits [text, id]", "in `attend`, give each cache only its own slice of q, k and v")

@@ -25,7 +25,9 @@ def test_distances(mine, model, pattern, expected, hint):
     dfa, _, distance = tables(mine, model, pattern)
     found = distance[dfa.starts[0]].item()
     assert found == expected, f"{pattern} starts at distance {expected}, not {found}. Hint: {hint}"
-    assert distance[mine.DEAD].item() == math.inf, "no tokens lead from DEAD to a match, so its distance is infinity"
+    assert distance[mine.DEAD].item() == math.inf, (
+        "Hint: no tokens lead from DEAD to a match, so its distance is infinity"
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,8 +39,10 @@ def test_a_token_must_leave_room_to_finish(mine, model, max_tokens, written, exp
     tight, free = mine.masks_in_budget(next_state, distance, requests)
     found = [text for text, is_allowed in zip(model.vocabulary, tight.tolist()) if is_allowed]
     hint = "the token itself takes one of those that are left, and a completion may take all the rest"
-    assert found == expected, f"with {max_tokens - written} tokens left, (ha)+! allows {expected}, not {found}: {hint}"
-    assert mx.all(free), "a request in state FREE may take any token, even as its last"
+    assert found == expected, (
+        f"with {max_tokens - written} tokens left, (ha)+! allows {expected}, not {found}. Hint: {hint}"
+    )
+    assert mx.all(free), "Hint: a request in state FREE may take any token, even as its last"
 
 
 @pytest.mark.parametrize("pattern", [r"[a-z ]+\. End", r'\["\w+"(, "\w+")*\]', r"\d+(é|山){2}"])

@@ -4,44 +4,18 @@ import pytest
 TOKENS = [0, 74, 103, 110, 110, 113, 281, 35]
 
 
-def noise(*shape):
-    return mx.random.normal(shape, key=mx.random.key(sum(shape)))
-
-
-def test_rms_norm(mine, same):
+def test_rms_norm(mine, same, noise):
     x, weight = noise(3, 8), noise(8)
     expected = mx.fast.rms_norm(x, weight, 0.1)
     hint = "take the mean of the squares of each row, with keepdims=True, and add eps before the root"
     same(mine.rms_norm(x, weight, 0.1), expected, "rms_norm", hint)
 
 
-def test_rope(mine, same):
+def test_rope(mine, same, noise):
     x = noise(5, 2, 8)
     expected = mx.fast.rope(x.swapaxes(0, 1), 8, traditional=False, base=500, scale=1, offset=3).swapaxes(0, 1)
     hint = "a pair is places i and i + half, not two neighbours. (a, b) becomes (a cos - b sin, a sin + b cos)"
     same(mine.rope(x, mx.arange(3, 8), 500), expected, "rope's [token, head, place]", hint)
-
-
-@pytest.mark.parametrize(
-    ("queries", "keys", "kv_heads", "hint"),
-    [
-        (
-            1,
-            6,
-            4,
-            "divide the scores by sqrt(head_dim), and take the softmax over the keys. A lone query is the last token",
-        ),
-        (6, 6, 4, "a query sees its own key and those before it. Give the others a score of minus infinity"),
-        (2, 6, 4, "the queries belong to the last tokens: of 2 queries and 6 keys, the first query sees 5 keys"),
-        (6, 6, 2, "neighbouring heads share a kv_head, as in 0, 0, 1, 1. mx.repeat does that, and mx.tile does not"),
-    ],
-    ids=["one query", "causal", "fewer queries than keys", "grouped queries"],
-)
-def test_attention(mine, same, queries, keys, kv_heads, hint):
-    q, (k, v) = noise(queries, 4, 8), noise(2, keys, kv_heads, 8)
-    by_head = [each.swapaxes(0, 1)[None] for each in (q, k, v)]
-    expected = mx.fast.scaled_dot_product_attention(*by_head, scale=8**-0.5, mask="causal")[0].swapaxes(0, 1)
-    same(mine.attention(q, k, v), expected, "attention's [query, head, place]", hint)
 
 
 def test_mlp(mine, same):
@@ -59,11 +33,11 @@ def test_layer(mine, model, engine, same, number):
         return mine.attention(q, k, v)
 
     yours = mine.layer(model, number, states[number], mx.arange(len(TOKENS)), attend)
-    assert called == [number], "call `attend` once, with the layer's number"
-    hint = "turn q and k but not v, norm before each half, and add each half's result to x as it was before the norm"
+    assert called == [number], "Hint: call `attend` once, with the layer's number"
+    hint = "rotate q and k but not v, norm before each half, and add each half's result to x as it was before the norm"
     same(yours, states[number + 1], f"the output [token, place] of layer {number}", hint)
 
 
 def test_forward(mine, model, engine, same):
-    yours = mine.forward(model, mx.array(TOKENS), mx.arange(len(TOKENS)), lambda _, q, k, v: mine.attention(q, k, v))
+    yours = mine.forward(model, mx.array(TOKENS), mx.arange(len(TOKENS)), mine.attend_without_cache)
     same(yours, engine.logits(TOKENS), "the logits [token, id]", 'after the layers come "norm" and then "lm_head"')

@@ -22,9 +22,13 @@ def run(mine, model, starts_and_table):
         for _ in range(max(request.max_tokens for request in requests)):
             if running := [request for request in requests if not request.is_done]:
                 allowed = mine.masks(starts_and_table[1], running)
-                assert allowed.shape == (len(running), len(model.vocabulary)), "the masks are [requests, tokens]"
+                assert allowed.shape == (len(running), len(model.vocabulary)), "Hint: the masks are [requests, tokens]"
+                lengths = [len(request.answer) for request in running]
                 mine.step(model, starts_and_table[1], running, allowed)
-        assert all(request.is_done for request in requests), "a request is done once its answer has max_tokens"
+                for request, length in zip(running, lengths):
+                    hint = "after an end token, set is_done. Append any other token to the answer"
+                    assert request.is_done or len(request.answer) > length, f"a request stood still. Hint: {hint}"
+        assert all(request.is_done for request in requests), "Hint: a request is done once its answer has max_tokens"
         return [b"".join(model.vocabulary[token] for token in request.answer) for request in requests]
 
     return answers
@@ -33,7 +37,7 @@ def run(mine, model, starts_and_table):
 def test_a_free_request_gives_minigen_s_tokens(mine, engine, run):
     run(request := mine.Request([0, 74, 103], max_tokens=8))
     expected = engine.generate([0, 74, 103], max_tokens=8).tokens
-    assert request.answer == expected, "the model must read the prompt and then the answer so far"
+    assert request.answer == expected, "Hint: the model must read the prompt and then the answer so far"
 
 
 @pytest.mark.parametrize("which", [0, 1])
@@ -41,7 +45,9 @@ def test_an_answer_matches_and_ends(mine, model, run, starts, which):
     [answer] = run(request := mine.Request([0, 74], starts[which], temperature=1, seed=3))
     hint = "give forbidden tokens minus infinity before sampling, and then move request.state on"
     assert re.fullmatch(PATTERNS[which].encode(), answer), f"{answer} does not match {PATTERNS[which]}. Hint: {hint}"
-    assert model.end_tokens[0] not in request.answer, "an end token ends the request, and is not part of its answer"
+    assert model.end_tokens[0] not in request.answer, (
+        "Hint: an end token ends the request, and is not part of its answer"
+    )
 
 
 def test_a_constraint_can_be_used_twice(mine, run, starts):
