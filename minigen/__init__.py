@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from minigen.engine.request import Request, Result, ToolCall
     from minigen.masks.guide import Guide
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Choice",
@@ -55,7 +55,7 @@ _HOMES = {
 # Both of these must come before MLX is loaded. On CUDA, its check on cuDNN's plans would end a long answer.
 os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 with contextlib.suppress(ModuleNotFoundError):  # the core also runs with the rest of the package deleted
-    importlib.import_module("minigen.blas").preload_openblas()
+    importlib.import_module("minigen.blas").preload()
 
 
 def __getattr__(name: str) -> object:

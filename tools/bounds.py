@@ -21,7 +21,6 @@ import minigen
 
 # isort: split
 import conformance
-import gbnf
 import oracle
 import tiny
 
@@ -128,7 +127,9 @@ REFUSED = {
 def is_valid(kind, source, text):
     if kind is minigen.JsonSchema:
         return oracle.checker(source)(text) is None
-    return bool(re.fullmatch(source, text, re.ASCII) if kind is minigen.Regex else gbnf.Reference(source).matches(text))
+    return bool(
+        re.fullmatch(source, text, re.ASCII) if kind is minigen.Regex else oracle.Reference(source).matches(text)
+    )
 
 
 def timed(function, *arguments):

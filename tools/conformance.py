@@ -3,7 +3,7 @@
     python tools/conformance.py FOLDER [--tokenizer tokenizer.json] [--verbose]
     python tools/conformance.py FOLDER --walks 3          random paths through the masks, checked by jsonschema
     python tools/conformance.py FOLDER --budgets 24 48    answers of a random model, checked by jsonschema
-    python tools/conformance.py FOLDER --grammars         the same for GBNF files, checked by tools/gbnf.py
+    python tools/conformance.py FOLDER --grammars         the same for GBNF files, checked by tools/oracle.py
 
 A schema passes if each valid example can be written token by token under the masks, and no invalid one can.
 Refusing a schema that has only invalid examples passes too.
@@ -25,7 +25,6 @@ from pathlib import Path
 import minigen
 
 # isort: split
-import gbnf
 import oracle
 import tiny
 import tokenizers
@@ -188,7 +187,7 @@ def grammars(arguments):
     rng, failures = random.Random(0), 0
     for file in sorted(Path(arguments.folder).rglob("*.gbnf")):
         source = file.read_text(encoding="utf-8")
-        grammar, reference, counts = minigen.Grammar(source), gbnf.Reference(source), Counter()
+        grammar, reference, counts = minigen.Grammar(source), oracle.Reference(source), Counter()
         counts.update("matched" if grammar.matches(reference.derive(rng)) else "MISSED" for _ in range(200))
         for budget in arguments.budgets or range(1, 41, 3):
             try:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from minigen.chat.functions import FunctionTool
-from minigen.chat.messages import Json, checked_tools, with_system
+from minigen.chat.messages import checked_tools, with_system
 from minigen.core.errors import MinigenError, RequestError
+from minigen.core.load import Json
 from minigen.engine.request import Prompt, Request, Result, Tool, call_as_json, check_number
 
 

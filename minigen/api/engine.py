@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import logging
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,58 +12,40 @@ import mlx.core as mx
 
 from minigen.api import acting
 from minigen.api.options import ActOptions, ClassifyOptions, ExtractOptions, GenerateOptions
+from minigen.api.runner import Runner
 from minigen.api.stream import Stream
 from minigen.constraint import Constraint
 from minigen.core.errors import MinigenError, RequestError
+from minigen.core.load import Json
 from minigen.engine.job import Job, describe
 from minigen.engine.plan import plan_for
 from minigen.engine.prompts import EncodedPrompt, Prompter
 from minigen.engine.request import Prompt, Request, Result, Tool
 from minigen.engine.scheduler import Scheduler
-from minigen.engine.scoring import END, Scorer
-from minigen.engine.thread import EngineThread, Reply, is_forked
+from minigen.engine.scoring import ANY_END_TOKEN, Scorer
 from minigen.extract import extraction
-from minigen.models import device
 from minigen.models.config import Config
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm, TypeVar
 
     T = TypeVar("T", default=Any)  # of a result's value
-    Form: TypeAlias = Constraint[T] | TypeForm[T] | dict[str, Any] | None
+    Form: TypeAlias = Constraint[T] | TypeForm[T] | Json | None
 
 NOT_FOR_CLASSIFY = {"temperature", "top_k", "top_p", "min_p", "logit_bias", "thinking", "thinking_tokens"}
 NOT_FOR_CLASSIFY |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
-def _shut_down(batch: Scheduler, thread: EngineThread) -> None:
-    """This never waits, since the garbage collector may call it in the middle of a step."""
-
-    def let_go() -> None:
-        batch.close()
-        device.give_back_memory()
-
-    batch.cancel_all()  # at once, so that no slow mask keeps the thread waiting
-    thread.stop(let_go)
-
-
-class Engine:
+class Engine(Runner):
     """A loaded model and its batch. Get one from `load`. Every method may be called from any thread."""
 
     def __init__(self, batch: Scheduler, stream: mx.Stream, config: Config, prompter: Prompter) -> None:
-        self._batch, self._config, self._prompter = batch, config, prompter
+        super().__init__(batch, stream)
+        self._config, self._prompter = config, prompter
         self.vocabulary = prompter.tokenizer.vocabulary
         self.max_batch = batch.max_batch
         self.context = min(config.context, batch.limits.kv_tokens)  # for a prompt and its answer together
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
-        self._thread = EngineThread(stream, batch.step)
-        self._shut_down = weakref.finalize(self, _shut_down, batch, self._thread)  # which runs once at most
-        self._shut_down.atexit = False
-
-    def close(self) -> None:
-        """Cancel all requests, and give back the weights, the caches, the threads and MLX's cached buffers."""
-        self._shut_down()
-        self._thread.join()
 
     def __enter__(self) -> Self:
         self._batch.check_open()
@@ -73,10 +53,6 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @property
-    def _is_closed(self) -> bool:
-        return self._batch.is_closed
 
     @property
     def running(self) -> int:
@@ -170,7 +146,7 @@ class Engine:
             raise RequestError(
                 f"classify gives the model's own probabilities for a first answer, so it takes no {unused[0]}"
             )
-        scores = self._scores(prompt, listed, dict(options), ending=(END,))
+        scores = self._scores(prompt, listed, dict(options), ending=(ANY_END_TOKEN,))
         ranked = sorted(zip(listed, scores), key=lambda pair: -pair[1])
         odds = {label: math.exp(score - ranked[0][1]) for label, score in ranked}
         total = sum(odds.values())
@@ -217,38 +193,6 @@ class Engine:
         """End a request now. Its result keeps the text so far."""
         self._check_own(job, "cancel")
         self._cancel(job)
-
-    def _follow(self, job: Job, notify: Callable[[], object]) -> None:
-        def changed() -> None:
-            try:
-                notify()
-            except BaseException:  # it runs inside a step, which the other requests share
-                logging.getLogger("minigen").exception("the function given to follow raised")
-
-        job.notify = changed
-        if job.has_ended:
-            changed()
-        elif not job.is_followed:
-            job.is_followed = True
-            self._thread.keep_stepping(lambda: job.has_ended, Reply())
-
-    def _cancel(self, job: Job) -> None:
-        self._batch.cancel(job)
-        if not job.has_ended and not is_forked():
-            with contextlib.suppress(MinigenError):  # the engine has been closed meanwhile, which ends the job too
-                self._thread.call(self._batch.drop_cancelled)
-            job.notify()
-
-    def _cancel_soon(self, job: Job) -> None:
-        self._batch.cancel(job)
-
-    def _step_until(self, done: Callable[[], bool]) -> None:
-        self._thread.step_until(done)
-
-    def _wait_for(self, job: Job) -> Result[Any]:
-        self._step_until(lambda: job.has_ended)
-        assert job.result
-        return job.result
 
     def _prepare(self, request: Request) -> Job:
         if not isinstance(request, Request):

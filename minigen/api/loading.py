@@ -42,7 +42,7 @@ def load(
     folder = hub.locate(model, revision, check=lambda folder: read_config(folder, dtype))
     config = read_config(folder, dtype)
     tokenizer = Tokenizer(folder, config.vocab_size, config.context)
-    backend = backend.priced_for(config.routing) if config.routing else backend
+    backend = backend.priced_for(config)
     stream = take_stream()
     try:
         with mx.stream(stream):  # on the caller's thread, so that Ctrl-C can end it
@@ -55,9 +55,9 @@ def load(
         raise
     device.tune_memory(checkpoint.loaded_bytes)
 
-    spare = max(device.memory_bytes() - checkpoint.loaded_bytes, device.memory_bytes() // 8)
-    kv_bytes = spare // 2 if kv_cache_bytes is None else int(kv_cache_bytes)
-    prefix_bytes = min(spare // 4, 4 << 30) if prefix_cache_bytes is None else int(prefix_cache_bytes)
+    free = max(device.memory_bytes() - checkpoint.loaded_bytes, device.memory_bytes() // 8)
+    kv_bytes = free // 2 if kv_cache_bytes is None else int(kv_cache_bytes)
+    prefix_bytes = min(free // 4, 4 << 30) if prefix_cache_bytes is None else int(prefix_cache_bytes)
     token_bytes = 2 * len(llama.layers) * config.kv_heads * config.head_dim * checkpoint.dtype.size
     kind = OverlapScheduler if backend.overlaps else Scheduler
     limits = Limits(max_batch, kv_bytes // token_bytes, drafting)

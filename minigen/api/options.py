@@ -36,6 +36,7 @@ class CommonOptions(PromptOptions, total=False):
 
 class ExtractOptions(CommonOptions, total=False):
     instructions: str | None
+    examples: Sequence[tuple[str, Any]] | None
     quote: bool
     chunk_size: int | None
     progress: Callable[[int, int], object] | None

@@ -3,23 +3,14 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Generic, Protocol, Self
+from typing import Any, Generic, Self
 
+from minigen.api.runner import Runner
 from minigen.constraint import JsonSchema
 from minigen.core.errors import MinigenError
 from minigen.engine.job import Job, describe
 from minigen.engine.request import Result, T
 from minigen.policies.cursor import partial_value
-
-
-class Runner(Protocol):
-    """What a stream needs of its engine."""
-
-    def _follow(self, job: Job, notify: Callable[[], object]) -> None: ...
-    def _cancel(self, job: Job) -> None: ...
-    def _cancel_soon(self, job: Job) -> None: ...
-    def _step_until(self, done: Callable[[], bool]) -> None: ...
 
 
 class Stream(Generic[T]):
@@ -45,7 +36,7 @@ class Stream(Generic[T]):
 
     def __next__(self) -> str:
         while not self._has_news():
-            self._engine._step_until(lambda: self._job.has_ended or bool(self._job.read(self._updates_read)))
+            self._engine._thread.step_until(lambda: self._job.has_ended or bool(self._job.read(self._updates_read)))
         if piece := self._take():
             return piece
         raise StopIteration
@@ -66,7 +57,7 @@ class Stream(Generic[T]):
                 await changed.wait()
                 changed.clear()
         except asyncio.CancelledError:
-            self._engine._cancel_soon(self._job)
+            self._engine._batch.cancel(self._job)
             raise
         if piece := self._take():
             return piece
@@ -101,7 +92,7 @@ class Stream(Generic[T]):
         self.close()
 
     async def aclose(self) -> None:
-        self._engine._cancel_soon(self._job)
+        self._engine._batch.cancel(self._job)
         await asyncio.to_thread(self.close)
 
     async def __aenter__(self) -> Self:
@@ -111,4 +102,4 @@ class Stream(Generic[T]):
         await self.aclose()
 
     def __del__(self) -> None:
-        self._engine._cancel_soon(self._job)
+        self._engine._batch.cancel(self._job)

@@ -7,6 +7,7 @@ is one term for each kind.
 """
 
 import itertools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigen.automata.boolean import all_of, length, negate
@@ -31,11 +32,11 @@ class Rest(NamedTuple):
         return cls(term, term, term, term)
 
 
+@dataclass(eq=False)
 class Assertion(Term):
     """One symbol that no real text holds. It marks a place where `condition` must be met."""
 
-    def __init__(self, condition: Rest) -> None:
-        self.condition = condition
+    condition: Rest
 
 
 TEXT_START = Rest(ANYTHING, EMPTY, EMPTY, EMPTY)

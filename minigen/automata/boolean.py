@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.terms import (
     ANY_CHAR,
     ANYTHING,
@@ -19,8 +19,8 @@ from minigen.core.terms import (
     Words,
     any_of,
     derive,
+    derive_all,
     first_sets,
-    follow,
     literals,
     repeat,
     sequence,
@@ -121,7 +121,7 @@ def _limit_beside(others: list[Term], low: int, high: float) -> list[Term]:
     return [] if limit is ANYTHING else [limit]
 
 
-@tabled
+@memo
 def max_length(term: Term) -> float:
     """No match is longer."""
     match term:
@@ -140,7 +140,7 @@ def max_length(term: Term) -> float:
     return math.inf
 
 
-@tabled
+@memo
 def negate(term: Term) -> Term:
     """Every other text of characters. The complement is pushed inward, and never holds an And or an Or."""
     if term is EMPTY:
@@ -171,4 +171,4 @@ def only_listed(term: Term) -> Term:
     if not conditions or not isinstance(listed, Words):
         return term
     others = all_of(*conditions)
-    return literals(*[word for word in listed.options if follow(others, map(ord, word)).nullable])
+    return literals(*[word for word in listed.options if derive_all(others, map(ord, word)).nullable])

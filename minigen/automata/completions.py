@@ -11,9 +11,8 @@ import itertools
 from collections.abc import Generator
 from typing import NamedTuple
 
-from minigen.automata.boolean import And, Complement, alternatives, without_length
 from minigen.automata.encoding import Encoded, Encoding, canonical_bytes, encode_character
-from minigen.automata.lazy import Hinted
+from minigen.automata.lazy import WithSubsets
 from minigen.automata.limits import PastLimit
 from minigen.automata.texts import NO_TEXT, Text, join, repeated, text_of
 from minigen.core import charset
@@ -43,7 +42,7 @@ class Failure(NamedTuple):
         return Failure(self.limit or other.limit, self.dead_ends + other.dead_ends)
 
 
-DEAD = Failure()
+NO_MATCH = Failure()
 TOO_LONG = Failure(f"a shortest match of {MAX_COMPLETION_BYTES} bytes")
 Found = Text | Failure
 
@@ -69,34 +68,30 @@ class Completer:
         self.over_bytes = over_bytes or self
         self.inside = {} if encoding else {encoding: Completer(alphabet, encoding, self) for encoding in Encoding}
         self._known: dict[Term, Found] = {}
-        self._explored: dict[Term, Found] = {}
         cache_budget.watch(self)
 
     def cache_clear(self) -> None:
-        self._known, self._explored = {}, {}
+        self._known = {}
 
     def of(self, term: Term) -> Text | None:
-        found = self._known.get(term)
-        if found is None:
-            found = self.search(term)
+        found = self.search(term)
         return found if isinstance(found, Text) else None
 
     def search(self, root: Term) -> Found:
+        """Run the searches of a term and of its parts, depth first, on a stack that is not Python's own."""
         known = self._known
         if root in known:
             return known[root]
-        if isinstance(root, Cat):
-            head, tail = known.get(root.head), known.get(root.tail)
-            if isinstance(head, Text) and isinstance(tail, Text):  # the usual new state
-                return self._remember(root, join(head, tail), known)
         running = {root: self._search(root)}  # in order, so also the stack
         provisional: set[Term] = set()  # these lie on a cycle, so their answers hold only within this search
         term, answer = root, None
         while True:
             try:
                 needed = running[term].send(answer)  # type: ignore[arg-type]
-            except StopIteration as finished:
-                answer = finished.value if term in provisional else self._remember(term, finished.value, known)
+            except StopIteration as finished:  # `term` has its answer, which goes to the search that asked for it
+                answer = finished.value
+                if term not in provisional:
+                    known[term] = paid_for(answer)
                 running.popitem()
                 if not running:
                     return answer
@@ -105,14 +100,10 @@ class Completer:
             answer = known.get(needed)
             if answer is None and needed in running:
                 provisional.update(itertools.takewhile(lambda inner: inner is not needed, reversed(running)))  # noqa: B023
-                answer = DEAD  # a short match does not pass through itself
+                answer = NO_MATCH  # a short match does not pass through itself
             elif answer is None:
                 running[needed] = self._search(needed)
                 term = needed
-
-    def _remember(self, term: Term, found: Found, known: dict[Term, Found]) -> Found:
-        known[term] = paid_for(found)
-        return found
 
     def _search(self, term: Term) -> Search:
         if term.nullable:
@@ -136,7 +127,7 @@ class Completer:
                 if isinstance(text, Text) and isinstance(closer, Text):
                     return join(text, closer)
                 return closer if text else text
-            case Hinted():
+            case WithSubsets():
                 return (yield from self._first(term))
             case Searched():
                 return (yield from term.search(self))
@@ -145,15 +136,13 @@ class Completer:
             case Repeat():
                 body = yield term.body
                 return body if isinstance(body, Failure) else repeated(body, term.low)
-            case And() | Complement():
-                return (yield from self._intersection(term))
         return self._explore(term)
 
     def _cost(self, completion: Text) -> int:
         return completion.length if self.encoding else completion.size
 
     def _shortest(self, options: tuple[Term, ...]) -> Search:
-        best, failure = None, DEAD
+        best, failure = None, NO_MATCH
         for option in sorted(options, key=lambda option: option.min_length):
             if best and option.min_length >= self._cost(best):
                 break
@@ -164,13 +153,13 @@ class Completer:
                 best = found
         return best or failure
 
-    def _first(self, term: Hinted) -> Search:
+    def _first(self, term: WithSubsets) -> Search:
         failure = Failure(dead_ends=1)
         try:
-            for attempt in term.attempts():
+            for subset in term.subsets():
                 if failure.dead_ends > term.max_dead_ends:
                     return failure._replace(limit=f"{term.max_dead_ends} dead ends in one array or object")
-                found = yield attempt
+                found = yield subset
                 if isinstance(found, Text):
                     return found
                 failure = failure.plus(found)
@@ -185,28 +174,15 @@ class Completer:
                 text = canonical_bytes(word, self.encoding) if self.encoding else word.encode("latin-1")
                 if self.alphabet.issuperset(text):
                     return text_of(text, len(word))
-        return DEAD
+        return NO_MATCH
 
     @memo
     def _symbol(self, symbols: Charset) -> Found:
         if self.encoding:
             completion = self.over_bytes.of(encode_character(symbols, self.encoding))
-            return text_of(completion.text(), 1) if completion else DEAD
+            return text_of(completion.text(), 1) if completion else NO_MATCH
         usable = (byte for byte in FILLER_ORDER if byte in self.alphabet and charset.contains(symbols, byte))
-        return next((text_of(bytes([byte])) for byte in usable), DEAD)
-
-    def _intersection(self, term: Term) -> Search:
-        """A limit on length multiplies the states. Often the shortest match of the other conditions settles it."""
-        body, limit = without_length(term)
-        if limit:
-            found = yield body
-            if isinstance(found, Text) and self._cost(found) >= limit.low:
-                return found if self._cost(found) <= limit.high else DEAD
-            if isinstance(found, Failure) and not found.limit:
-                return DEAD
-            if isinstance(body, Or):
-                return (yield from self._shortest(alternatives(term)))
-        return self._explored[term] if term in self._explored else self._explore(term)
+        return next((text_of(bytes([byte])) for byte in usable), NO_MATCH)
 
     def _explore(self, start: Term) -> Found:
         """A* over the DFA, for a term whose parts do not tell its answer."""
@@ -220,7 +196,7 @@ class Completer:
                 continue
             came_by[state] = previous, symbol
             if state.nullable:
-                return self._retrace(start, state, came_by)
+                return _path_to(state, start, came_by)
             if len(came_by) > MAX_SEARCH_STATES:
                 return Failure(f"{MAX_SEARCH_STATES} states for one pattern, string or number")
             for symbols, target in transitions(state):
@@ -228,16 +204,15 @@ class Completer:
                     longer = ranks + found.data.translate(FILLER_RANK)
                     estimate = steps + 1 + target.min_length
                     heapq.heappush(queue, (estimate, longer, next(order), steps + 1, target, state, found))
-        return DEAD
+        return NO_MATCH
 
-    def _retrace(self, start: Term, state: Term, came_by: dict[Term, tuple[Term, Text]]) -> Text:
-        """The path's text. Each state on it would find the rest of this path by itself, and is spared the search."""
-        completion = NO_TEXT
-        while state is not start:
-            state, symbol = came_by[state]
-            completion = join(symbol, completion)
-            self._remember(state, completion, self._explored)
-        return completion
+
+def _path_to(state: Term, start: Term, came_by: dict[Term, tuple[Term, Text]]) -> Text:
+    text = NO_TEXT
+    while state is not start:
+        state, symbol = came_by[state]
+        text = join(symbol, text)
+    return text
 
 
 ANY_BYTES = Completer(frozenset(range(256)))  # serves every vocabulary that can write all bytes

@@ -8,6 +8,7 @@ A rule's body is a regular expression with other atoms, and with spaces between 
 
 import bisect
 import re
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigen.core import charset
@@ -24,11 +25,11 @@ NO_ATOM = dict.fromkeys("*+?{", "nothing to repeat")
 NO_ATOM |= dict.fromkeys("<!", "tokens such as <think> or <[1000]> are not supported")
 
 
+@dataclass(eq=False)
 class Name(Term):
     """One symbol that no real text holds. It stands for a rule, until `rules.py` puts the rule in its place."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    name: str
 
 
 class Definition(NamedTuple):
@@ -66,8 +67,8 @@ class GrammarParser(Parser):
         self.take(SPACE)
         while (start := self.at) < len(self.source):
             if not (found := self.take(RULE_START)):
-                [stray, *_] = self.source[start : start + 40].splitlines()
-                raise self.error(f"expected 'name ::=', not {stray!r}", start)
+                [unexpected, *_] = self.source[start : start + 40].splitlines()
+                raise self.error(f"expected 'name ::=', not {unexpected!r}", start)
             self.rule, self.size, self.uses = found[1], 0, {}
             if self.rule in rules:
                 raise self.error(f"line {rules[self.rule].line} already defines this rule", start)

@@ -6,21 +6,21 @@ from collections.abc import Iterable
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.dfa import transitions
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, chars, derive, exactly, first_sets
 
 
-class Hinted(Term):
+class WithSubsets(Term):
     """A term that knows where its short matches are."""
 
-    max_dead_ends: float = math.inf  # after meeting more than this, a search tries no further attempt
+    max_dead_ends: float = math.inf  # after meeting more than this, a search tries no further subset
 
-    def attempts(self) -> Iterable[Term]:
+    def subsets(self) -> Iterable[Term]:
         """Subsets of this term to look for a short match in, the most promising first."""
         raise NotImplementedError
 
 
-class Lazy(Hinted):
+class Lazy(WithSubsets):
     """A subclass sets `nullable` and `min_length` itself, and must not start with itself."""
 
     min_parts = 1  # that it has once all of it is written out, for those who would rather not find out
@@ -28,7 +28,7 @@ class Lazy(Hinted):
     def expand(self) -> Term:
         raise NotImplementedError
 
-    def attempts(self) -> Iterable[Term]:
+    def subsets(self) -> Iterable[Term]:
         return [expansion(self)]
 
     def step(self, symbol: int) -> Term:
@@ -38,7 +38,7 @@ class Lazy(Hinted):
         return first_sets(expansion(self))
 
 
-@tabled
+@memo
 def expansion(term: Lazy) -> Term:
     return term.expand()
 

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 from minigen.core import memo
 from minigen.core.errors import ConstraintError
 
-MAX_BUILD_FUEL = 30_000_000  # fuel is the bytes of the terms and table entries that are made
-FUEL_PER_CHARACTER, MAX_CHARACTERS = 400, 100_000  # more for reading a long source, which is linear
+MAX_BUILD_WORK = 30_000_000  # work is measured in the bytes of the terms and table entries that are made
+WORK_PER_CHARACTER, MAX_CHARACTERS = 400, 100_000  # more for reading a long source, which is linear
 
 T = TypeVar("T")
 
@@ -19,39 +19,41 @@ class PastLimit(Exception):
     """A term will not look for its completion, which would be too large. The message names the limit."""
 
 
-class OutOfFuel(BaseException):
+class WorkStopped(BaseException):
     """Raised by a check to stop the work. No handler for errors may take it for one."""
 
 
 def with_check(check: Callable[[int], None] | None, function: Callable[..., T], *arguments: Any) -> T:
-    """Run a function, telling `check` of all the fuel that it burns."""
-    previous = memo.fuel.check
+    """Run a function, telling `check` of all the work that it does."""
+    previous = memo.meter.check
     try:
-        memo.fuel.check = check
+        memo.meter.check = check
         return function(*arguments)
     finally:
-        memo.fuel.check = previous
+        memo.meter.check = previous
 
 
-def with_fuel(fuel: float, function: Callable[[], T]) -> T:
-    def burn(amount: int) -> None:
-        nonlocal fuel
-        fuel -= amount
-        if fuel < 0:
-            raise OutOfFuel
+def with_work_limit(work: float, function: Callable[[], T]) -> T:
+    def spend(amount: int) -> None:
+        nonlocal work
+        work -= amount
+        if work < 0:
+            raise WorkStopped
 
-    return with_check(burn, function)
+    return with_check(spend, function)
 
 
 def within_build_limit(function: Callable[[], T], what: str, source_size: int = 0) -> T:
     """Refuse what takes too much work. The verdict depends neither on the machine's speed nor on what is cached."""
-    limit = MAX_BUILD_FUEL + FUEL_PER_CHARACTER * min(source_size, MAX_CHARACTERS)
+    limit = MAX_BUILD_WORK + WORK_PER_CHARACTER * min(source_size, MAX_CHARACTERS)
     try:
-        with contextlib.suppress(OutOfFuel):
-            return with_fuel(limit - memo.cache_budget.spent, function)  # within it, even if all that is cached helped
+        with contextlib.suppress(WorkStopped):
+            return with_work_limit(
+                limit - memo.cache_budget.spent, function
+            )  # within it, even if all that is cached helped
         memo.cache_budget.clear()  # the limit is above the cache budget, so that has run out already
-        return with_fuel(limit, function)
-    except OutOfFuel:
+        return with_work_limit(limit, function)
+    except WorkStopped:
         raise ConstraintError(f"{what} is past the limit on compiling: over {limit / 1e6:.0f} MB of states") from None
     except RecursionError:
         raise ConstraintError(f"{what} nests too deeply") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.terms import Cat, Or, Repeat, Term, any_of, cat, repeat, sequence
 
 
@@ -27,7 +27,7 @@ def with_parts(term: Term, parts: list[Term]) -> Term:
 def in_any_part(test: Callable[[Term], bool]) -> Callable[[Term], bool]:
     """From a test of one term to a test of whether it, or a part at any depth, passes."""
 
-    @tabled
+    @memo
     def holds(term: Term) -> bool:
         return test(term) or any(map(holds, parts_of(term)))
 

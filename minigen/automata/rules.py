@@ -17,7 +17,7 @@ from minigen.automata.lazy import Lazy
 from minigen.automata.parts import in_any_part, parts_of, with_parts
 from minigen.core import utf8
 from minigen.core.errors import ConstraintError
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.terms import Cat, Chars, Or, Repeat, Term, Words, sequence
 
 MAX_LEADING_DEPTH = 100  # rules and groups that open before one character, which a derivative recurses through
@@ -171,6 +171,6 @@ def _has_names(term: Term) -> bool:
     return isinstance(term, Name)
 
 
-@tabled
+@memo
 def _depth(term: Term) -> int:
     return 1 + max(map(_depth, parts_of(term)), default=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from minigen.core.memo import memo, tabled
+from minigen.core.memo import memo
 
 MAX_LEAF = 64
 
@@ -56,7 +56,7 @@ def text_of(data: bytes, length: int = 0) -> Text:
     return Text(len(data), length, b"" if halves else data, halves)
 
 
-@tabled
+@memo
 def _halves(data: bytes) -> tuple[Text, Text]:
     """Cut at a distance from the end that a shorter text with the same end would choose too."""
     cut = len(data) - _power_of_two_below(len(data))

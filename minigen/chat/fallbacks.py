@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigen.chat.formats import DEFAULT_CALLS, CallFormat
-from minigen.chat.messages import Json
 from minigen.chat.template import ChatTemplate
 from minigen.core.errors import RequestError
+from minigen.core.load import Json
 
 MARK = "7391804{}0468"  # digits survive a template's filters and JSON's escapes
 ANY_MARK = re.compile(MARK.format(r"\d{6}"))

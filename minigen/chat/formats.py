@@ -9,15 +9,16 @@ import copy
 import dataclasses
 import functools
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minigen.chat.tokenizer import TAG, Tokenizer
 from minigen.core.errors import RequestError
+from minigen.core.load import Json
 from minigen.core.vocabulary import Vocabulary
 
 THOUGHT_MARKERS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write this before a call, though its template does not
-SPARE_BYTES = bytes(range(0xF5, 0x100))
+UNUSED_BYTES = bytes(range(0xF5, 0x100))
 
 CALL_ID = "probe0id0"  # in a format, this stands for any nine letters or digits
 PROBE_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
@@ -68,7 +69,8 @@ class ChatFormat:
         own_calls = self._read_calls() if "offered_probe" in prompt else None
         self.calls = own_calls or DEFAULT_CALLS
         if not own_calls and LIST_TOKEN in tokenizer.controls:
-            self.calls = LISTED_CALLS._replace(last="}]" + LIST_END_TOKEN * (LIST_END_TOKEN in tokenizer.controls))
+            closer = LIST_END_TOKEN if LIST_END_TOKEN in tokenizer.controls else ""
+            self.calls = LISTED_CALLS._replace(last="}]" + closer)
         self.shows_calls = own_calls is not None
         # SmolLM3's template asks for the default format, but never shows a past call.
         asks_for_them = '<tool_call>\n{"name"' in prompt if self.calls is DEFAULT_CALLS else self.calls.marker in prompt
@@ -76,7 +78,7 @@ class ChatFormat:
 
         written = "".join([*self.thought, *filter(None, self.calls), "" if self.calls.marker else PYTHON_TAG])
         markers = dict.fromkeys(tokenizer.any_control.findall(written))
-        self.symbols = {marker: bytes([byte]) for marker, byte in zip(markers, SPARE_BYTES)}
+        self.symbols = {marker: bytes([byte]) for marker, byte in zip(markers, UNUSED_BYTES)}
         self.vocabulary = self._with_symbols(tokenizer.vocabulary)
 
     def encoded(self, text: str) -> bytes:
@@ -106,13 +108,13 @@ class ChatFormat:
         controls = self._tokenizer.controls
         if not self.symbols and not any(vocabulary.tokens[token] for token in controls.values()):
             return vocabulary
-        tokens = [b"" if max(text, default=0) in SPARE_BYTES else text for text in vocabulary.tokens]
+        tokens = [b"" if max(text, default=0) in UNUSED_BYTES else text for text in vocabulary.tokens]
         for marker, token in controls.items():
             tokens[token] = self.symbols.get(marker, b"")
         return Vocabulary(tuple(tokens), vocabulary.eos_ids, vocabulary.strips_space)
 
-    def _render(self, turns: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
-        messages: list[dict[str, Any]] = [{"role": "user", "content": "A question."}, *turns]
+    def _render(self, turns: list[Json], add_generation_prompt: bool = False) -> str:
+        messages: list[Json] = [{"role": "user", "content": "A question."}, *turns]
         tools = [{"type": "function", "function": PROBE_TOOL}]
         try:
             rendered = self._tokenizer.template.render(

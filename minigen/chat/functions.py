@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from minigen.constraint import JsonSchema
 from minigen.core.errors import ConstraintError, RequestError
+from minigen.core.load import Json
 
 # Where a docstring's description ends, in Google's style, in Sphinx's and in NumPy's.
 SECTION = re.compile(
@@ -83,7 +84,7 @@ class FunctionTool:
             raise RequestError(f"{problem} cannot be described: {str(error).splitlines()[0]}") from None
         return kind
 
-    def run(self, arguments: dict[str, Any]) -> str:
+    def run(self, arguments: Json) -> str:
         """What the model is told of a call: the value that it gave, or its exception."""
         import pydantic_core
 
@@ -95,7 +96,7 @@ class FunctionTool:
             logging.getLogger("minigen").warning("the tool %r failed, and the model is told", self.name, exc_info=True)
             return f"{type(error).__name__}: {error}"
 
-    def _call(self, parsed: Any, arguments: dict[str, Any]) -> Any:
+    def _call(self, parsed: Any, arguments: Json) -> Any:
         import pydantic
 
         values = {field.removeprefix("of_"): value for field, value in parsed}
@@ -136,7 +137,7 @@ def _as_data(value: Any) -> Any:
     return str(value)
 
 
-def _described(name: str, sections: str) -> dict[str, Any]:
+def _described(name: str, sections: str) -> Json:
     for entry in ENTRIES:
         if found := re.search(entry.format(name=name) + r"(.*(?:\n\1 +.*)*)", sections, re.MULTILINE):
             return {"description": " ".join(found[2].split())}
@@ -147,5 +148,5 @@ def _names_around(owner: Any) -> dict[str, Any]:
     return getattr(inspect.getmodule(owner), "__dict__", {})
 
 
-def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
+def _untitled(schema: Json) -> Json:
     return {keyword: value for keyword, value in schema.items() if keyword != "title"}

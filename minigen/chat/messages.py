@@ -8,8 +8,8 @@ from typing import Any
 from minigen.chat.functions import FunctionTool
 from minigen.constraint.sizes import too_large
 from minigen.core.errors import RequestError
+from minigen.core.load import Json
 
-Json = dict[str, Any]
 MAX_TOOLS = 512
 MAX_DEPTH = 100  # of the JSON in a prompt, which templates walk by recursion
 

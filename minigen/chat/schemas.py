@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from minigen.constraint import JsonSchema
+from minigen.core.load import Json
 from minigen.schema import classes
 
 
@@ -13,7 +14,7 @@ def described(schema: Any) -> str:
     return f"Answer in JSON that fits this schema:\n{json.dumps(classes.shown(plain), ensure_ascii=False)}"
 
 
-def with_schema(messages: list[dict[str, Any]], schema: Any) -> list[dict[str, Any]]:
+def with_schema(messages: list[Json], schema: Any) -> list[Json]:
     """The messages with the schema at the end of the system message, where a cached prefix covers it."""
     first, *rest = messages
     if first["role"] not in ("system", "developer"):

@@ -24,8 +24,8 @@ from minigen.core.terms import (
     any_of,
     cat,
     chars,
+    derive_all,
     exactly,
-    follow,
     literals,
     repeat,
 )
@@ -75,7 +75,7 @@ class Stages:
         self._body = self._choice()
         # Whitespace after a thought belongs to neither stage. A space is the answer's own if it can start with one,
         # and a line break if it cannot do without.
-        self.gap = b"\n" + bytes(byte for byte in b" \t" if answer is None or follow(answer, [byte]) is EMPTY)
+        self.gap = b"\n" + bytes(byte for byte in b" \t" if answer is None or derive_all(answer, [byte]) is EMPTY)
         spaces = [bytes([byte]) for byte in self.gap]
         self._after_gap = _starting_otherwise(self._body, spaces) if self.may_think else None
         if self._after_gap is None:
@@ -140,7 +140,9 @@ class Stages:
             starts = [form.first.partition(":")[0]]
         else:  # JSON that fits the schema may well start with the same key
             starts = [form.first + name + form.middle.partition(CALL_ID)[0] for name in self.calls.tools]
-        return list(map(self.chat_format.encoded, starts + [PYTHON_TAG] * (PYTHON_TAG in self.chat_format.symbols)))
+        if PYTHON_TAG in self.chat_format.symbols:
+            starts.append(PYTHON_TAG)
+        return list(map(self.chat_format.encoded, starts))
 
     def _markup(self, text: str) -> Term:
         first, *others = (exactly(self.chat_format.encoded(piece)) for piece in text.split(CALL_ID))
@@ -193,6 +195,6 @@ def _starting_otherwise(term: Term, starts: Iterable[bytes]) -> Term | None:
     """The matches that start with none of these, if there are any."""
     narrowed = term
     for start in starts:
-        if follow(term, start) is not EMPTY:
+        if derive_all(term, start) is not EMPTY:
             narrowed = without_prefix(narrowed, start)
     return narrowed if narrowed is term or is_live(narrowed) else None

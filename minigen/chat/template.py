@@ -12,6 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from minigen.core.errors import ModelError, RequestError
+from minigen.core.load import Json
 
 
 class GenerationBlocks(jinja2.ext.Extension):
@@ -33,7 +34,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer_config: dict[str, Any], special_tokens: dict[str, str]) -> None:
+    def __init__(self, folder: Path, tokenizer_config: Json, special_tokens: dict[str, str]) -> None:
         self.special_tokens = special_tokens
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, jinja2.ext.loopcontrols]
@@ -64,7 +65,7 @@ class ChatTemplate:
             raise RequestError(f"the model's chat template rejects these messages: {error}") from error
 
 
-def _sources(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+def _sources(folder: Path, tokenizer_config: Json) -> dict[str, str]:
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     if found := {name: path.read_text(encoding="utf-8") for name, path in files.items() if path.exists()}:
         return found

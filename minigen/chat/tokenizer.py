@@ -11,7 +11,7 @@ from typing import Any
 from minigen.chat.template import ChatTemplate
 from minigen.core.encoder import open_encoder
 from minigen.core.errors import ModelError, RequestError
-from minigen.core.load import read_json
+from minigen.core.load import Json, read_json
 from minigen.core.vocabulary import Vocabulary
 
 TAG = re.compile(r"<[^\s>]+>|\[/?\w+\]")
@@ -25,7 +25,7 @@ SLICE = 1 << 15  # characters, which take some tens of milliseconds to encode
 
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
-        def optional(name: str) -> dict[str, Any]:
+        def optional(name: str) -> Json:
             return read_json(folder / name) if (folder / name).exists() else {}
 
         config = optional("tokenizer_config.json")
@@ -133,6 +133,6 @@ def _is_markup(text: str, markup: str) -> bool:
     return bool(MARKER.fullmatch(text) or (TAG.fullmatch(text) and text in markup))
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+def _named_tokens(config: Json) -> dict[str, str]:
     found = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     return {key: text for key, text in found.items() if key.endswith("_token") and isinstance(text, str)}

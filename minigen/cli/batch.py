@@ -22,13 +22,14 @@ from tqdm import tqdm
 from minigen.api.engine import Engine
 from minigen.cli import files, options, results
 from minigen.core.errors import MinigenError, RequestError
+from minigen.core.load import Json
 from minigen.engine.job import Job
 from minigen.engine.request import Request, Result
 
 FIELDS = {"prompt", "messages", *options.CONSTRAINTS, *options.DEFAULTS} - {"constraint"}
 KEEP_THEIR_ORDER = {"schema", "tools", "arguments", "template_options"}
 READ_AHEAD = 16
-MAX_STRAY_LINES = 1000  # before the first line that looks like a request
+MAX_LEADING_LINES = 1000  # before the first line that looks like a request
 MAX_ID_BRACKETS = 500  # so that Python's `json` can write the id, and read it again
 
 
@@ -36,14 +37,14 @@ class InputLine(NamedTuple):
     id: Any
     line: int
     hashes: list[str]  # this version's, and that of earlier ones, which depended on the order of the keys
-    fields: dict[str, Any]
+    fields: Json
     error: str | None
 
 
 class ResultWriter:
     """Writes results, judges those of earlier runs, and keeps the progress bar."""
 
-    def __init__(self, output: TextIO, earlier: results.Stored, settings: dict[str, Any], total: int | None) -> None:
+    def __init__(self, output: TextIO, earlier: results.Stored, settings: Json, total: int | None) -> None:
         self.output, self.earlier, self.settings = output, earlier, settings
         self.failed = self.outdated = 0
         self.warnings: set[str] = set()
@@ -52,7 +53,7 @@ class ResultWriter:
 
     def write(self, entry: InputLine, result: Result, request: Request | None = None) -> None:
         record = {"id": entry.id, "line": entry.line, **vars(result), "tokens": len(result.tokens)}
-        del record["spans"], record["history"]  # only `extract` and `act` have them
+        del record["spans"], record["dropped"], record["history"]  # only `extract` and `act` have them
         record["tool_calls"] = [call._asdict() for call in result.tool_calls]
         record |= {"request_hash": entry.hashes[0], "settings": _defaults_for(entry, self.settings)}
         if request and request.show_schema is None and request.shows_schema_in_chat:
@@ -111,9 +112,7 @@ def run(arguments: Namespace) -> int:
     return 1 if report.failed or report.outdated else 0
 
 
-def _run_lines(
-    engine: Engine, arguments: Namespace, flags: dict[str, Any], report: ResultWriter, is_pipe: bool
-) -> None:
+def _run_lines(engine: Engine, arguments: Namespace, flags: Json, report: ResultWriter, is_pipe: bool) -> None:
     running: dict[Job, InputLine] = {}
 
     def step() -> None:
@@ -174,7 +173,7 @@ def _lines(name: str) -> Iterator[tuple[int, str]]:
     stripped = (line.lstrip("\ufeff").strip() for line in files.read_lines(name))  # `cat` leaves a mark at each seam
     lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
     start = []
-    for number, line in itertools.islice(lines, MAX_STRAY_LINES):
+    for number, line in itertools.islice(lines, MAX_LEADING_LINES):
         start.append((number, line))
         if re.match(r"\{.", line) and start[0][1] != "[":
             break
@@ -211,13 +210,13 @@ def _in_order(value: Any) -> Any:
     return list(map(_in_order, value)) if isinstance(value, list) else value
 
 
-def _changed(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _changed(stored: Json, now: Json) -> list[str]:
     if now.get("show_schema") is False:  # a result that does not speak of it was not shown its schema
         stored = {"show_schema": False} | stored
     return sorted(name for name in stored | now if stored.get(name) != now.get(name))
 
 
-def _defaults_for(entry: InputLine, flags: dict[str, Any]) -> dict[str, Any]:
+def _defaults_for(entry: InputLine, flags: Json) -> Json:
     """The flags that this line does not override. Its own constraint overrides one of any kind."""
     overridden = entry.fields.keys() & FIELDS
     if not overridden.isdisjoint(options.CONSTRAINTS):
@@ -225,7 +224,7 @@ def _defaults_for(entry: InputLine, flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name not in overridden}
 
 
-def _request(fields: dict[str, Any], arguments: Namespace) -> Request:
+def _request(fields: Json, arguments: Namespace) -> Request:
     if unknown := fields.keys() - FIELDS:
         raise RequestError(f"unknown field {min(unknown)!r}")
     prompts = [fields.pop(name) for name in ("prompt", "messages") if name in fields]
@@ -236,7 +235,7 @@ def _request(fields: dict[str, Any], arguments: Namespace) -> Request:
     return Request(prompts[0], **options.options_from(fields, arguments))
 
 
-def _settings(arguments: Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+def _settings(arguments: Namespace, flags: Json) -> Json:
     """The model, and each flag that can change an answer and is not at its default. A long value becomes its hash."""
     settings = {name: value for name in ("revision", "dtype", "extra_keys") if (value := getattr(arguments, name))}
     if arguments.whitespace != "flexible":

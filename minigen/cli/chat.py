@@ -14,6 +14,7 @@ from minigen.cli import files, options
 from minigen.cli.generate import warn_if_shaped, write_answer
 from minigen.cli.options import say
 from minigen.core.errors import MinigenError, RequestError
+from minigen.core.load import Json
 from minigen.engine.request import Request
 
 START_AGAIN = "/new"
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
     engine = options.load_engine(arguments)
     engine.cancel(engine.submit(greeting))  # a flag that cannot work fails now, and not at each turn
     options.advise_on_blas()
-    history: list[dict[str, Any]] = []
+    history: list[Json] = []
     for line in _typed_lines() if is_typed else _piped_lines():
         if is_typed and line == START_AGAIN:
             history = []
@@ -44,7 +45,7 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _answered(engine: Engine, messages: list[Any], settings: dict[str, Any], is_typed: bool) -> list[dict[str, Any]]:
+def _answered(engine: Engine, messages: list[Any], settings: Json, is_typed: bool) -> list[Json]:
     way_on = f"type {START_AGAIN} to start again" if is_typed else "start a new chat"
     request = Request(messages, **settings)
     try:

@@ -15,6 +15,7 @@ import minigen
 from minigen import blas
 from minigen.cli import files
 from minigen.constraint.recent import from_json
+from minigen.core.load import Json
 from minigen.models import device
 
 MAX_FILE_BYTES = 64 << 20  # for what a flag names. A schema has a limit of its own, but it does not count indents.
@@ -33,7 +34,7 @@ def load_engine(arguments: Namespace) -> "minigen.Engine":
 
 
 def advise_on_blas() -> None:
-    if (advice := blas.preload_openblas()) and device.on_cpu():
+    if (advice := blas.preload().advice) and device.on_cpu():
         say(f"minigen: {advice}")
 
 
@@ -46,7 +47,7 @@ def read_json(source: str, flag: str) -> Any:
         raise minigen.MinigenError(f"{flag if inline else source} is not JSON: {error}") from None
 
 
-def fields_from(arguments: Namespace) -> dict[str, Any]:
+def fields_from(arguments: Namespace) -> Json:
     """The constraint and the request's options, where they are not the defaults. Files that they name are read."""
     flags = vars(arguments)
     fields = {name: flags[name] for name in (*CONSTRAINTS, *DEFAULTS) if name in flags}
@@ -63,9 +64,9 @@ def fields_from(arguments: Namespace) -> dict[str, Any]:
 def options_from(fields: dict[str, Any], arguments: Namespace) -> dict[str, Any]:
     """The same fields as the arguments of a `Request`."""
     options = {name: value for name, value in fields.items() if name not in CONSTRAINTS}
-    reading = {name: getattr(arguments, name) for name in ("extra_keys", "whitespace") if name in arguments}
+    schema_options = {name: getattr(arguments, name) for name in ("extra_keys", "whitespace") if name in arguments}
     for kind in fields.keys() & CONSTRAINTS:
-        options["constraint"] = from_json(kind, json.dumps(fields[kind]), **reading)
+        options["constraint"] = from_json(kind, json.dumps(fields[kind]), **schema_options)
     return options
 
 
@@ -79,7 +80,7 @@ def request_options(arguments: Namespace) -> dict[str, Any]:
         raise minigen.ConstraintError(f"{getattr(arguments, kind) if is_file else '--' + kind}: {error}") from None
 
 
-def for_prompt(defaults: dict[str, Any], prompt: Any) -> dict[str, Any]:
+def for_prompt(defaults: Json, prompt: Any) -> Json:
     """`--system` is only a default, so a conversation's own system message takes its place."""
     first = prompt[0] if isinstance(prompt, list) and prompt else None
     has_its_own = isinstance(first, dict) and first.get("role") in ("system", "developer")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from minigen.core.errors import MinigenError
+from minigen.core.load import Json
 
 
 @dataclass(slots=True)
@@ -18,7 +19,7 @@ class Earlier:
 
     request_hash: str
     failed: bool
-    settings: dict[str, Any] | None
+    settings: Json | None
     offset: int
     is_claimed: bool = False  # by a line of this run
 

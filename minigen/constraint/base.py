@@ -1,17 +1,16 @@
 """What all constraints share."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from minigen.automata.completions import ANY_BYTES, MAX_COMPLETION_BYTES, TOO_LONG
 from minigen.automata.lazy import with_space_dropped
 from minigen.automata.limits import within_build_limit
 from minigen.automata.texts import Text
 from minigen.core.errors import ConstraintError
-from minigen.core.terms import Term
+from minigen.core.terms import Term, derive_all
 from minigen.core.vocabulary import Vocabulary
 from minigen.masks.guide import Guide
-from minigen.masks.masks import follow_quickly
 from minigen.masks.processor import LogitsProcessor
 
 T_co = TypeVar("T_co", covariant=True)
@@ -20,11 +19,18 @@ T_co = TypeVar("T_co", covariant=True)
 class Constraint(Generic[T_co]):
     """The base of every constraint, by the type of its `Result.value`. Each is pickled and copied as its arguments."""
 
+    _source: Any  # what it was made from
     _term: Term  # over bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._source,)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._source!r})"
 
     def matches(self, text: str) -> bool:
         """Whether this text can be generated."""
-        return follow_quickly(self._term, text.encode(errors="surrogatepass")).nullable
+        return derive_all(self._term, text.encode(errors="surrogatepass")).nullable
 
     def compile(self, vocabulary: Vocabulary) -> Guide:
         if not isinstance(vocabulary, Vocabulary):
@@ -47,11 +53,9 @@ def why_no_match(term: Term, what: str, source_size: int = 0) -> str | None:
         found = TOO_LONG
     if isinstance(found, Text):
         return None
-    return (
-        f"no match for {what} was found within the limits ({found.limit})"
-        if found.limit
-        else f"nothing can match {what}"
-    )
+    if found.limit:
+        return f"no match for {what} was found within the limits ({found.limit})"
+    return f"nothing can match {what}"
 
 
 def checked(build: Callable[[], Term], what: str, source_size: int) -> Term:

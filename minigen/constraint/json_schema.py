@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from minigen.automata.completions import is_live
-from minigen.automata.limits import MAX_BUILD_FUEL, OutOfFuel, with_fuel, within_build_limit
+from minigen.automata.limits import MAX_BUILD_WORK, WorkStopped, with_work_limit, within_build_limit
 from minigen.constraint.base import Constraint, why_no_match
 from minigen.constraint.sizes import MAX_JSON_BYTES, too_large
 from minigen.core.errors import ConstraintError
+from minigen.core.load import Json
 from minigen.core.terms import EPSILON, Term
 from minigen.schema import classes, intent
 from minigen.schema.keywords import KEYWORDS, MAX_JSON_DEPTH, SchemaReader
@@ -20,7 +21,7 @@ from minigen.schema.values import FLEXIBLE_SPACE, MAX_NESTING, Options, value_te
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-BLAME_FUEL = 5_000_000  # for finding the place at which nothing matches
+BLAME_WORK = 5_000_000  # for finding the place at which nothing matches
 MAX_TYPE_NESTING = 200  # Pydantic's parser reads no deeper
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class JsonSchema(Constraint[T]):
     @overload
     def __init__(
         self: "JsonSchema[Any]",
-        schema: dict[str, Any] | bool | str | bytes,
+        schema: Json | bool | str | bytes,
         *,
         extra_keys: bool = ...,
         whitespace: Whitespace = ...,
@@ -63,6 +64,7 @@ class JsonSchema(Constraint[T]):
         max_depth = MAX_NESTING if self._type is None else MAX_TYPE_NESTING
         options = Options(space, bool(extra_keys), max_depth, any_order=self._any_order or bool(extra_keys))
         self._schema, size = _plain_json(schema)
+        self._source = self._schema if self._type is None else self._type
         if not extra_keys and (key := wrapper_key(self._schema)):
             raise ConstraintError(f"this is {intent.WRAPPERS[key]}, and no schema; pass what is under {key!r}")
 
@@ -74,24 +76,26 @@ class JsonSchema(Constraint[T]):
         self._has_unique = bool(reader.unique_at)
         self._has_description = any(place.value.get("description") for place, _ in reader.subschemas.values())
         if problem := why_no_match(self._term, "the schema"):
-            with contextlib.suppress(OutOfFuel, RecursionError):
+            with contextlib.suppress(WorkStopped, RecursionError):
                 deeper = options._replace(max_depth=len(reader.subschemas))  # a shortest value uses none twice
-                if deeper.max_depth > max_depth and with_fuel(MAX_BUILD_FUEL, lambda: _has_match(reader, deeper)):
+                if deeper.max_depth > max_depth and with_work_limit(MAX_BUILD_WORK, lambda: _has_match(reader, deeper)):
                     raise ConstraintError(f"every match of the schema nests past the limit of {max_depth} levels")
-                problem += ": " + with_fuel(BLAME_FUEL, lambda: _blame(reader, options))
+                problem += ": " + with_work_limit(BLAME_WORK, lambda: _blame(reader, options))
             raise ConstraintError(problem)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(JsonSchema, **self._settings), (self._source(),)
-
-    def __repr__(self) -> str:
-        return f"JsonSchema({self._source()!r})"
-
-    def _source(self) -> Any:
-        return self._schema if self._type is None else self._type
+        return functools.partial(JsonSchema, **self._settings), (self._source,)
 
     def _parse(self, text: str) -> T:
         return self._loads(text)
+
+    def _dump(self, value: Any) -> str:
+        """The JSON of a plain value or, for a Python type, of an instance."""
+        if self._type is None:
+            return json.dumps(value, ensure_ascii=False)
+        import pydantic_core
+
+        return pydantic_core.to_json(value, by_alias=True).decode()
 
 
 class ArgumentsSchema(JsonSchema[Any]):

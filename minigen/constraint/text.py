@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from minigen.automata.completions import MAX_COMPLETION_BYTES
 from minigen.automata.encoding import Encoding, encoded
@@ -22,16 +21,10 @@ class Regex(Constraint[str]):
     def __init__(self, pattern: str) -> None:
         if not isinstance(pattern, str):
             raise ConstraintError(f"pattern must be a string, not {type(pattern).__name__}")
-        self._pattern = pattern
+        self._source = pattern
         self._term = checked(
             lambda: encoded(parse_python(pattern), Encoding.UTF8), f"the pattern {pattern!r:.80}", len(pattern)
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Regex, (self._pattern,)
-
-    def __repr__(self) -> str:
-        return f"Regex({self._pattern!r})"
 
 
 class Choice(Constraint[str]):
@@ -39,22 +32,16 @@ class Choice(Constraint[str]):
 
     def __init__(self, options: Iterable[str]) -> None:
         is_list = isinstance(options, Iterable) and not isinstance(options, str | dict)
-        self._options = list(itertools.islice(options, MAX_OPTIONS + 1)) if is_list else []
-        if len(self._options) > MAX_OPTIONS:
+        self._source = list(itertools.islice(options, MAX_OPTIONS + 1)) if is_list else []
+        if len(self._source) > MAX_OPTIONS:
             raise ConstraintError(f"a choice is past the limit of {MAX_OPTIONS} options")
-        if not self._options or not all(isinstance(option, str) for option in self._options):
+        if not self._source or not all(isinstance(option, str) for option in self._source):
             raise ConstraintError(f"options must be a list of one or more strings, not {options!r:.80}")
-        if re.search("[\ud800-\udfff]", "".join(self._options)):
+        if re.search("[\ud800-\udfff]", "".join(self._source)):
             raise ConstraintError("an option holds a lone surrogate, which has no UTF-8 form")
-        self._term = encoded(literals(*self._options), Encoding.UTF8)
-        if min(map(len, self._options)) > MAX_COMPLETION_BYTES:
+        self._term = encoded(literals(*self._source), Encoding.UTF8)
+        if min(map(len, self._source)) > MAX_COMPLETION_BYTES:
             raise ConstraintError(f"even the shortest option is past the limit of {MAX_COMPLETION_BYTES} bytes")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Choice, (self._options,)
-
-    def __repr__(self) -> str:
-        return f"Choice({self._options!r})"
 
 
 class Grammar(Constraint[str]):
@@ -63,11 +50,5 @@ class Grammar(Constraint[str]):
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise ConstraintError(f"a grammar must be a string, not {type(text).__name__}")
-        self._text = text
+        self._source = text
         self._term = checked(lambda: grammar_term(text), "the grammar", len(text))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Grammar, (self._text,)
-
-    def __repr__(self) -> str:
-        return f"Grammar({self._text!r})"

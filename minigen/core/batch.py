@@ -31,7 +31,7 @@ class SamplerOutput(NamedTuple, Generic[J]):
 class Batch(Generic[J]):
     def __init__(self, model: Llama, max_batch: int = 16, max_prefill_tokens: int = 256) -> None:
         self.model, self.max_batch, self.max_prefill_tokens = model, max_batch, max_prefill_tokens
-        # A backend may bring faster twins of these two.
+        # A backend may bring faster forms of these two.
         self.attention: Callable[[Sequence[Row]], Attend] = attend_each
         self.sampler: Callable[[mx.array, Sequence[SamplerInput]], mx.array] = sample
         self.waiting: deque[J] = deque()

@@ -17,7 +17,7 @@ from minigen.core.charset import Charset
 from minigen.core.errors import ConstraintError
 from minigen.core.gathers import as_bytes, cpu, gather, view
 from minigen.core.job import BaseGuide
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.regex import Parser
 from minigen.core.terms import EMPTY, EPSILON, Term, derive, first_sets
 from minigen.core.utf8 import to_bytes
@@ -66,7 +66,7 @@ def compile_term(term: Term, max_states: int) -> DFA:
     return DFA(mx.array(rows), mx.array([term.nullable for term in terms]), start, terms, explored)  # type: ignore[arg-type]
 
 
-@tabled
+@memo
 def transitions(term: Term) -> tuple[tuple[Charset, Term], ...]:
     """Each state that follows this one, with the symbols that lead there. A class needs only one derivative."""
     targets: dict[Term, Charset] = {}
@@ -77,7 +77,7 @@ def transitions(term: Term) -> tuple[tuple[Charset, Term], ...]:
     return tuple((symbols, target) for target, symbols in targets.items())
 
 
-@tabled
+@memo
 def byte_classes(charsets: frozenset[Charset]) -> tuple[Charset, ...]:
     """Sort the symbols of these sets into classes that no set tells apart. It works for characters too."""
     toggles: dict[int, int] = {}  # at each boundary, a bit for each set that starts or stops there

@@ -147,8 +147,8 @@ class BaseJob:
             self.last = self.last._replace(done=True)
             return False
         snapshot = self.extend(self.last, token)
-        detours = (policy.after_sample(self, snapshot) for policy in self.policies)
-        self.last = next(filter(None, detours), snapshot)
+        redirects = (policy.after_sample(self, snapshot) for policy in self.policies)
+        self.last = next(filter(None, redirects), snapshot)
         return self.last is snapshot and not snapshot.done
 
     def extend(self, before: Snapshot, token: int, written: tuple[int, ...] | None = None) -> Snapshot:

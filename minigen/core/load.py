@@ -11,8 +11,10 @@ from minigen.core.llama import Layer, Llama, Transform, mlp, rope, swiglu
 
 BEYOND_THE_CORE = ["rope_scaling", "rope_parameters", "quantization", "attention_bias", "mlp_bias", "layer_types"]
 
+Json = dict[str, Any]  # an object
 
-def read_json(path: Path) -> dict[str, Any]:
+
+def read_json(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -72,7 +74,7 @@ def load(folder: Path) -> Llama:
         norm=weight("model.", "norm"),
         lm_head=linear(weight("", "lm_head") if "lm_head.weight" in tensors else embeddings),
         heads=heads,
-        kv_heads=config.get("num_key_value_heads", heads),
+        kv_heads=config.get("num_key_value_heads") or heads,
         head_dim=head_dim,
         norm_eps=config["rms_norm_eps"],
     )

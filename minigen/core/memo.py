@@ -1,8 +1,8 @@
 """Remembering results, within one limit on memory.
 
 The automaton is built by pure functions, so any result may be forgotten and computed again. All of their tables
-draw on one cache budget, and are emptied together when it runs out. The bytes that they take are also the fuel by
-which a layer above limits their work.
+draw on one cache budget, and are emptied together when it runs out. The bytes that they take are also the measure
+by which a layer above limits their work.
 """
 
 import functools
@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Fuel(threading.local):
+class WorkMeter(threading.local):
     check: Callable[[int], None] | None = None  # is told of what this thread spends, and may raise to stop it
 
 
@@ -34,8 +34,8 @@ class CacheBudget:
         self._tables[id(table)] = table
 
     def spend(self, size: int) -> None:
-        if fuel.check:
-            fuel.check(size)
+        if meter.check:
+            meter.check(size)
         self.spent += size
         if self.spent > LIMIT_BYTES:
             self.clear()
@@ -47,20 +47,13 @@ class CacheBudget:
                 table.cache_clear()
 
 
-fuel = Fuel()
+meter = WorkMeter()
 cache_budget = CacheBudget()
 
 
 def paid_for(result: Value) -> Value:
     cache_budget.spend(ENTRY_BYTES + sys.getsizeof(result))
     return result
-
-
-def memo(function: Function) -> Function:
-    """Like `functools.cache`, within the budget."""
-    remembered = functools.cache(lambda *arguments: paid_for(function(*arguments)))
-    cache_budget.watch(remembered)
-    return cast(Function, remembered)
 
 
 class MemoTable(dict[Key, Value]):
@@ -77,6 +70,10 @@ class MemoTable(dict[Key, Value]):
     cache_clear = dict.clear
 
 
-def tabled(function: Callable[[Key], Value]) -> Callable[[Key], Value]:
-    """A `memo` for one argument. It makes no tuple for each entry, and millions of those slow the cycle collector."""
-    return MemoTable(function).__getitem__
+def memo(function: Function) -> Function:
+    """Like `functools.cache`, within the budget."""
+    if function.__code__.co_argcount == 1:  # a table makes no tuple for each entry, and millions slow the collector
+        return cast(Function, MemoTable(function).__getitem__)
+    remembered = functools.cache(lambda *arguments: paid_for(function(*arguments)))
+    cache_budget.watch(remembered)
+    return cast(Function, remembered)

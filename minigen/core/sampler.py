@@ -78,7 +78,7 @@ def cutoff(ranked: mx.array, settings: Sequence[SamplingParams], unranked: mx.ar
     odds = mx.exp(ranked) * (mx.arange(ranked.shape[1]) < top_k)  # each token's probability, over that of the best
     total = odds.sum(axis=1, keepdims=True) + unranked
     better = mx.cumsum(odds, axis=1, inclusive=False)  # the summed odds of the tokens before each
-    kept = (odds > 0) & (better <= top_p * total) & (odds >= min_p)
+    kept = (odds > 0) & (better < top_p * total) & (odds >= min_p)
     return mx.where(kept, ranked, 0).min(axis=1, keepdims=True)
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.interned import Interned
-from minigen.core.memo import MemoTable, cache_budget, tabled
+from minigen.core.memo import MemoTable, cache_budget, memo
 
 
 class Term(metaclass=Interned):
@@ -218,7 +218,7 @@ def linear_form(term: Term) -> list[tuple[Term, Term]]:
     return _full_linear_form(term)
 
 
-@tabled
+@memo
 def _full_linear_form(term: Term) -> list[tuple[Term, Term]]:
     tails: dict[Term, list[Term]] = {}
     waiting, seen = [term], set()
@@ -237,7 +237,7 @@ def _full_linear_form(term: Term) -> list[tuple[Term, Term]]:
     return [(head, any_of(*after)) for head, after in tails.items()]
 
 
-@tabled
+@memo
 def _derivatives_by(symbol: int) -> MemoTable[Term, Term]:
     return MemoTable(lambda term: term.step(symbol))  # one column of the DFA, as far as it has been walked
 
@@ -246,13 +246,13 @@ def derive(term: Term, symbol: int) -> Term:
     return _derivatives_by(symbol)[term]
 
 
-def follow(term: Term, symbols: Iterable[int]) -> Term:
+def derive_all(term: Term, symbols: Iterable[int]) -> Term:
     """What is left of `term` after a whole text."""
     for symbol in symbols:
         term = derive(term, symbol)
     return term
 
 
-@tabled
+@memo
 def first_sets(term: Term) -> frozenset[Charset]:
     return frozenset(term.first_sets())

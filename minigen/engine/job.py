@@ -13,10 +13,10 @@ from minigen.engine.reports import Reports
 from minigen.engine.request import Request, Result, Update
 from minigen.engine.slow import SlowJob
 from minigen.engine.speculation import PromptLookup
-from minigen.policies.bare_calls import BareCalls
 from minigen.policies.canonical import CanonicalTokens
 from minigen.policies.penalties import Penalties, amounts_of
 from minigen.policies.tracker import StageTracker, progress_of
+from minigen.policies.unmarked_calls import UnmarkedCalls
 
 
 class Job(SlowJob):
@@ -33,7 +33,7 @@ class Job(SlowJob):
         self.penalties: Penalties | None = policy.get(Penalties)
         self.bias = amounts_of(request.logit_bias or {})
         self.reports = None if request.logprobs is None else Reports(request.logprobs, len(plan.vocabulary))
-        self.output = Output(policy[StageTracker], self.reports, policy.get(BareCalls), plan.opening)
+        self.output = Output(policy[StageTracker], self.reports, policy.get(UnmarkedCalls), plan.opening)
         self.lookup = PromptLookup(
             self, policy.get(CanonicalTokens), policy[StageTracker].is_json or bool(request.tools)
         )
@@ -94,7 +94,9 @@ class Job(SlowJob):
     def _as_result(self) -> Result[Any]:
         self.output.release(self, final=True)
         text, calls = self.output.whole(self, "text"), self.output.calls(self)
-        reason: Any = "error" if self.error else self.last.reason if self.last.done else "cancelled"
+        reason: Any = self.last.reason if self.last.done else "cancelled"
+        if self.error:
+            reason = "error"
         snapshots = self.history[1 : self.last.position + 1]
         thought_tokens = sum(progress_of(snapshot).stage == "thought" for snapshot in snapshots)
         return Result(

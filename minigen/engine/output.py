@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from minigen.core.job import BaseJob
 from minigen.engine.reports import Reports
 from minigen.engine.request import CallPiece, Logprob, ToolCall, Update
-from minigen.policies.bare_calls import BareCalls
 from minigen.policies.duplicates import sampled_at
-from minigen.policies.tracker import SHOWN, UNDECIDED, Span, StageTracker, progress_of
+from minigen.policies.tracker import SHOWN, UNDECIDED, Segment, StageTracker, progress_of
+from minigen.policies.unmarked_calls import UnmarkedCalls
 
 FIELDS = {"thought": "reasoning", "text": "text", "answer": "text"}  # of an update, by stage
 
@@ -24,8 +24,10 @@ class Released(NamedTuple):
 class Output:
     """Its whole state is one list that only grows, so other threads may read it."""
 
-    def __init__(self, tracker: StageTracker, reports: Reports | None, bare: BareCalls | None, opening: str) -> None:
-        self.tracker, self.reports, self.bare, self.opening = tracker, reports, bare, opening
+    def __init__(
+        self, tracker: StageTracker, reports: Reports | None, unmarked: UnmarkedCalls | None, opening: str
+    ) -> None:
+        self.tracker, self.reports, self.unmarked, self.opening = tracker, reports, unmarked, opening
         self.entries: list[Released] = []
         self._call_id = secrets.token_hex(10)
 
@@ -36,19 +38,19 @@ class Output:
         texts: dict[str, str] = {"text": "", "reasoning": ""}
         calls: list[CallPiece] = []
         index = 0  # of the next call
-        for span in self._spans(job):
-            start, stop = max(span.start, offset), min(span.end, end)
-            is_whole = final or span.end < end
+        for segment in self._segments(job):
+            start, stop = max(segment.start, offset), min(segment.end, end)
+            is_whole = final or segment.end < end
             text, used = codecs.utf_8_decode(job.text[start:stop], "replace", is_whole)
             if start + used < stop:
                 end = start + used
-            if span.stage != "arguments":
-                texts[FIELDS[span.stage]] += text
+            if segment.stage != "arguments":
+                texts[FIELDS[segment.stage]] += text
                 continue
             if text:
-                calls.append(CallPiece(index, self._id_of(index), span.name, text))
+                calls.append(CallPiece(index, self._id_of(index), segment.name, text))
             index += 1
-        for index, (name, arguments) in enumerate(self._bare_calls(job)):
+        for index, (name, arguments) in enumerate(self._unmarked_calls(job)):
             calls.append(CallPiece(index, self._id_of(index), name, json.dumps(arguments, ensure_ascii=False)))
         if not self.entries:
             texts["text"] = self.opening + texts["text"]
@@ -61,8 +63,8 @@ class Output:
         """All of the `text` or the `reasoning`, once the job has ended."""
         if not job.last.done:  # it may stand in the middle of a rewind, before text that is already out
             return "".join(getattr(entry.update, field) for entry in self.entries)
-        spans = [span for span in self._spans(job) if FIELDS.get(span.stage) == field]
-        written = "".join(job.text[span.start : span.end].decode(errors="replace") for span in spans)
+        segments = [segment for segment in self._segments(job) if FIELDS.get(segment.stage) == field]
+        written = "".join(job.text[segment.start : segment.end].decode(errors="replace") for segment in segments)
         return self.opening + written if field == "text" else written
 
     def logprobs(self) -> list[Logprob]:
@@ -71,28 +73,28 @@ class Output:
     def calls(self, job: BaseJob) -> list[ToolCall]:
         """The calls whose arguments are complete."""
         first_pieces = {piece.index: piece for entry in self.entries for piece in entry.update.calls}.values()
-        spans = [span for span in progress_of(job.last).earlier if span.stage == "arguments"]
-        arguments = [json.loads(job.text[span.start : span.end]) for span in spans]
-        arguments += [own for _, own in self._bare_calls(job)]
+        segments = [segment for segment in progress_of(job.last).earlier if segment.stage == "arguments"]
+        arguments = [json.loads(job.text[segment.start : segment.end]) for segment in segments]
+        arguments += [own for _, own in self._unmarked_calls(job)]
         return [ToolCall(piece.id, piece.name, own) for piece, own in zip(first_pieces, arguments)]
 
     def _id_of(self, index: int) -> str:
         return f"call_{self._call_id}{index:04}"
 
-    def _bare_calls(self, job: BaseJob) -> list[tuple[str, Any]]:
-        return self.bare.calls(job) if self.bare and job.last.done else []
+    def _unmarked_calls(self, job: BaseJob) -> list[tuple[str, Any]]:
+        return self.unmarked.calls(job) if self.unmarked and job.last.done else []
 
     def _final_end(self, job: BaseJob) -> int:
         return job.last.size if job.last.done else self.tracker.before_output(job)
 
-    def _spans(self, job: BaseJob) -> tuple[Span, ...]:
+    def _segments(self, job: BaseJob) -> tuple[Segment, ...]:
         progress = progress_of(job.last)
-        if self._bare_calls(job):
+        if self._unmarked_calls(job):
             return progress.earlier
         if progress.stage in SHOWN:
-            return *progress.earlier, Span(progress.stage, progress.start, job.last.size, progress.name)
+            return *progress.earlier, Segment(progress.stage, progress.start, job.last.size, progress.name)
         if progress.stage in UNDECIDED:  # if it ends here, it was no marker after all
-            return *progress.earlier, Span("text", progress.start, job.last.size, "")
+            return *progress.earlier, Segment("text", progress.start, job.last.size, "")
         return progress.earlier
 
     def _logprobs(self, job: BaseJob, position: int, end: int, final: bool) -> tuple[tuple[Logprob, ...], int]:

@@ -14,7 +14,6 @@ from minigen.core.vocabulary import Vocabulary
 from minigen.engine.prompts import EncodedPrompt, Prompter
 from minigen.engine.request import Request
 from minigen.masks.token_guide import TokenGuide
-from minigen.policies.bare_calls import BareCalls
 from minigen.policies.budget import Budget, Overdraft
 from minigen.policies.canonical import CanonicalTokens
 from minigen.policies.drops import Drops
@@ -25,6 +24,7 @@ from minigen.policies.markers import ProseLimit, ThoughtLimit
 from minigen.policies.penalties import Penalties
 from minigen.policies.stops import Stops
 from minigen.policies.tracker import StageTracker
+from minigen.policies.unmarked_calls import UnmarkedCalls
 
 MAX_ANSWER_RESERVE = 2048  # tokens beyond the shortest answer that a thought must leave
 
@@ -33,17 +33,17 @@ class Plan(NamedTuple):
     vocabulary: Vocabulary
     guide: BaseGuide
     params: SamplingParams
-    policies: list[Policy]  # in order: the first to give a mask, or to name a detour, decides
+    policies: list[Policy]  # in order: the first to give a mask, or to send the job to another snapshot, decides
     stop_ids: list[int]  # the stop strings that are special tokens
-    opening: str  # as in the outline
+    opening: str  # as in `AnswerFormat`
     controls: dict[str, int]  # the tokenizer's
 
 
 def plan_for(request: Request, prompter: Prompter, encoded: EncodedPrompt, max_tokens: int) -> Plan:
     tokenizer = prompter.tokenizer
-    stages, vocabulary, opening, has_unique = prompter.outline(request, encoded)
+    stages, vocabulary, opening, has_unique = prompter.answer_format(request, encoded)
     guide = TokenGuide(stages.term(), vocabulary) if stages else None
-    spare = _spare_tokens(guide, request, max_tokens) if guide else max_tokens
+    slack = _slack(guide, request, max_tokens) if guide else max_tokens
     controls = [tokenizer.controls[text] for text in request.stop or () if text in tokenizer.controls]
     stop_ids = [token for token in controls if not vocabulary.tokens[token]]
 
@@ -59,9 +59,9 @@ def plan_for(request: Request, prompter: Prompter, encoded: EncodedPrompt, max_t
         unparsed = EMPTY if stages else thought_term(prompter.chat_format.thought, encoded.thought)
         policies.append(Stops(forcing, request.stop, stop_ids, unparsed, prompter.chat_format.literal_vocabulary))
     if request.stop_loops == "always" or (request.stop_loops and (is_json or request.tools)):
-        policies.append(Loops(forcing, tracker, request.stop_loops == "always", _thought_tokens(request, spare)))
+        policies.append(Loops(forcing, tracker, request.stop_loops == "always", _thought_tokens(request, slack)))
     if stages and stages.may_think:
-        policies.append(ThoughtLimit(forcing, tracker, stages.closer, _thought_tokens(request, spare)))
+        policies.append(ThoughtLimit(forcing, tracker, stages.closer, _thought_tokens(request, slack)))
     if stages and stages.is_prose and not stages.calls.required:
         policies.append(ProseLimit(forcing, tracker))
     policies += [Budget(guide, forcing), CanonicalTokens(guide, tokenizer.canonical)] if guide else [TokenLimit()]
@@ -69,24 +69,25 @@ def plan_for(request: Request, prompter: Prompter, encoded: EncodedPrompt, max_t
     if factor or presence or frequency:
         policies.append(Penalties(factor or 1, presence or 0, frequency or 0))
     if stages and stages.is_prose and stages.calls.tools:
-        policies.append(BareCalls(stages.calls.tools, stages.calls.several))
+        policies.append(UnmarkedCalls(stages.calls.tools, stages.calls.several))
     return Plan(vocabulary, guide or BaseGuide(), _params(request), policies, stop_ids, opening, tokenizer.controls)
 
 
-def _thought_tokens(request: Request, spare: int) -> int:
-    """A thought leaves half of the spare tokens to the answer, or a quarter if the caller has set its length."""
-    reserve = min(spare // (2 if request.thinking_tokens is None else 4), MAX_ANSWER_RESERVE)
-    asked = spare if request.thinking_tokens is None else request.thinking_tokens
-    return 0 if request.thinking is False else min(spare - reserve, asked)
+def _thought_tokens(request: Request, slack: int) -> int:
+    """A thought leaves half of the slack to the answer, or a quarter if the caller has set its length."""
+    reserve = min(slack // (2 if request.thinking_tokens is None else 4), MAX_ANSWER_RESERVE)
+    asked = slack if request.thinking_tokens is None else request.thinking_tokens
+    return 0 if request.thinking is False else min(slack - reserve, asked)
 
 
-def _spare_tokens(guide: TokenGuide, request: Request, max_tokens: int) -> int:
+def _slack(guide: TokenGuide, request: Request, max_tokens: int) -> int:
     """How many are left beyond the least answer. A request that has too few is refused."""
     if start := guide.within(guide.start, max_tokens):
         guide.start = start
         return max_tokens - guide.cost(start)
     limit = "max_tokens is" if max_tokens == request.max_tokens else "the context window has room for"
-    what = "the constraint" if request.constraint else "a call" if request.tools else "closing the thought"
+    otherwise = "a call" if request.tools else "closing the thought"
+    what = "the constraint" if request.constraint else otherwise
     raise RequestError(f"{what} needs {guide.needed(max_tokens)}, but {limit} {max_tokens}")
 
 

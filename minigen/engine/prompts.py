@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from minigen.chat import schemas
 from minigen.chat.fallbacks import calls_as_text, render_whole, with_tools_described
 from minigen.chat.formats import ChatFormat
-from minigen.chat.messages import Json, arguments_schema, offered_tools, with_system
+from minigen.chat.messages import arguments_schema, offered_tools, with_system
 from minigen.chat.stages import Stages, Thought, ToolTerms, is_a_thought
 from minigen.chat.tokenizer import Tokenizer
 from minigen.constraint import JsonSchema
 from minigen.constraint.recent import from_json
 from minigen.core.errors import ConstraintError, RequestError
-from minigen.core.terms import follow
+from minigen.core.load import Json
+from minigen.core.terms import derive_all
 from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import Request
 from minigen.schema import classes
@@ -27,7 +28,7 @@ class EncodedPrompt(NamedTuple):
     thought: Thought = "raw"
 
 
-class Outline(NamedTuple):
+class AnswerFormat(NamedTuple):
     """How an answer will be written."""
 
     stages: Stages | None  # None for plain free text, which needs no guide
@@ -65,16 +66,16 @@ class Prompter:
         chat_format = self._format_for(request)
         pieces = chat_format.vocabulary.tokens
         end = b"".join(pieces[token] for token in tokens[-32:] if 0 <= token < len(pieces)).rstrip()
-        is_open = bool(chat_format.thought) and end.endswith(chat_format.encoded(chat_format.thought[0]))
-        may_open = bool(chat_format.thought) and _may_think(request)
-        return EncodedPrompt(tokens, thought="open" if is_open else "optional" if may_open else "none")
+        if chat_format.thought and end.endswith(chat_format.encoded(chat_format.thought[0])):
+            return EncodedPrompt(tokens, thought="open")
+        return EncodedPrompt(tokens, thought="optional" if chat_format.thought and _may_think(request) else "none")
 
-    def outline(self, request: Request, encoded: EncodedPrompt) -> Outline:
+    def answer_format(self, request: Request, encoded: EncodedPrompt) -> AnswerFormat:
         chat_format, vocabulary, thought = self._format_for(request), self.tokenizer.vocabulary, encoded.thought
         opener = chat_format.thought[0] if thought == "open" and not request.continue_final_message else ""
         if not (request.constraint or request.tools or _asks_about_thinking(request)):
             is_shown = opener not in self.tokenizer.controls or vocabulary.tokens[self.tokenizer.controls[opener]]
-            return Outline(None, vocabulary, opening=f"{opener}\n" if opener and is_shown else "")
+            return AnswerFormat(None, vocabulary, opening=f"{opener}\n" if opener and is_shown else "")
 
         tools = {tool["function"]["name"]: _arguments(tool) for tool in _offered(request)}
         is_named = not isinstance(request.tool_choice, str)
@@ -85,13 +86,13 @@ class Prompter:
         )
         answer, opening = request.constraint._term if request.constraint else None, ""
         if answer and thought != "raw" and not tools and is_a_thought(answer, chat_format):
-            answer, opening = follow(answer, opener.encode()), opener
+            answer, opening = derive_all(answer, opener.encode()), opener
             vocabulary, thought = chat_format.literal_vocabulary, "raw"
         elif thought != "raw":
             vocabulary = chat_format.vocabulary
         stages = Stages(chat_format, encoded.starts_text and vocabulary.strips_space, thought, answer, calls)
         has_unique = any(getattr(schema, "_has_unique", False) for schema in [request.constraint, *tools.values()])
-        return Outline(stages, vocabulary, opening, has_unique)
+        return AnswerFormat(stages, vocabulary, opening, has_unique)
 
     def _encode_chat(self, request: Request, messages: list[Json]) -> EncodedPrompt:
         messages = with_system(messages, request.system)

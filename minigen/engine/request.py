@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 from minigen.chat.messages import check_size, checked_message, checked_tools, offered_tools
 from minigen.constraint import Constraint, JsonSchema
 from minigen.core.errors import RequestError
+from minigen.core.load import Json
 from minigen.schema.classes import is_type
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Tool = Mapping[str, Any] | Callable[..., Any]
-FinishReason = Literal["stop", "length", "repetition", "tool_calls", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "repetition", "incomplete", "tool_calls", "cancelled", "error"]
 T = TypeVar("T")
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1000
@@ -123,10 +124,10 @@ class Logprob(NamedTuple):
 class ToolCall(NamedTuple):
     id: str
     name: str
-    arguments: dict[str, Any]
+    arguments: Json
 
 
-def call_as_json(id: str, name: str, arguments: Any) -> dict[str, Any]:
+def call_as_json(id: str, name: str, arguments: Any) -> Json:
     """In OpenAI's form."""
     return {
         "id": id,
@@ -153,6 +154,14 @@ class Update(NamedTuple):
     logprobs: tuple[Logprob, ...] = ()
 
 
+class Dropped(NamedTuple):
+    """A value that the model wrote for `extract`, and that the result lacks."""
+
+    pointer: str  # where the model wrote it. An index counts within that one answer.
+    value: str | float | bool
+    reason: str
+
+
 @dataclass(frozen=True)
 class Result(Generic[T]):
     text: str
@@ -168,13 +177,16 @@ class Result(Generic[T]):
     reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
-    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    history: list[Json] = field(default_factory=list, repr=False)
+    dropped: list[Dropped] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tool_calls": [], "spans": {}, "history": []} | state)  # older pickles lack these
+        vars(self).update(
+            {"tool_calls": [], "spans": {}, "history": [], "dropped": []} | state
+        )  # older pickles lack these
 
     @property
-    def message(self) -> dict[str, Any]:
+    def message(self) -> Json:
         """The answer as an assistant's message in OpenAI's form, of plain JSON types."""
         calls = [call_as_json(*call) for call in self.tool_calls]
         extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
@@ -226,7 +238,7 @@ def _checked_variables(variables: Any) -> Mapping[str, Any] | None:
 
 
 def _checked_stop(stop: Any) -> tuple[str, ...]:
-    texts = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    texts = tuple(stop or ()) if isinstance(stop, list | tuple | None) else (stop,)
     if len(texts) > MAX_STOP_STRINGS:
         raise RequestError(f"stop has {len(texts)} strings; the limit is {MAX_STOP_STRINGS}")
     for text in texts:

@@ -12,7 +12,7 @@ from minigen.engine.scheduler import Scheduler
 from minigen.engine.thread import EngineThread
 
 PROMPT = -1  # the owner of the tokens that all texts see
-END = -1  # as the last token of a text, this stands for any end token
+ANY_END_TOKEN = -1  # as the last token of a text, this stands for any end token
 
 
 class Scorer:
@@ -72,7 +72,10 @@ class Scorer:
             logits = logits.astype(mx.float32)
             places, ids = mx.array([[wanted.index(index), token] for _, token, index in due]).T
             ending = mx.logsumexp(logits[:, mx.array(sorted(eos_ids))], axis=1)
-            return [mx.where(ids == END, ending[places], logits[places, ids]) - mx.logsumexp(logits, axis=1)[places]]
+            return [
+                mx.where(ids == ANY_END_TOKEN, ending[places], logits[places, ids])
+                - mx.logsumexp(logits, axis=1)[places]
+            ]
 
         totals = [0.0] * len(texts)
         for start in range(min(len(cache.tokens), len(prompt) - 1), len(tokens), self.chunk):

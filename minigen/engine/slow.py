@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from minigen.automata.limits import OutOfFuel, with_check
+from minigen.automata.limits import WorkStopped, with_check
 from minigen.core.job import BaseJob
 
 SECONDS_IN_STEP = 0.03
@@ -38,30 +38,30 @@ class SlowJob(BaseJob):
         if not threading.main_thread().is_alive():  # Python then starts no more threads
             return super().attempt(work, *arguments)
         self._deadline = time.perf_counter() + SECONDS_IN_STEP
-        with contextlib.suppress(OutOfFuel):
+        with contextlib.suppress(WorkStopped):
             return with_check(self._check_time, super().attempt, work, *arguments)
         self.slow_work = threading.Thread(None, self._go_on, "minigen-worker", (work, *arguments), daemon=True)
         self.slow_work.start()
         return None
 
     def stop_slow_work(self) -> None:
-        """For a job that is over. Its work ends at the next check of its fuel."""
+        """For a job that is over. Its work ends at the next check of the meter."""
         if self.slow_work and self.is_busy:
             self.slow_work.join()
         self.slow_work = None
 
     def _go_on(self, work: Callable[..., object], *arguments: Any) -> None:
         self._turn_began = time.thread_time()
-        with contextlib.suppress(OutOfFuel):
+        with contextlib.suppress(WorkStopped):
             with_check(self._take_turns, super().attempt, work, *arguments)
 
     def _check_time(self, _: int) -> None:
         if time.perf_counter() > self._deadline:
-            raise OutOfFuel
+            raise WorkStopped
 
     def _take_turns(self, _: int) -> None:
         if self.cancelled:
-            raise OutOfFuel
+            raise WorkStopped
         if (worked := time.thread_time() - self._turn_began) > TURN:
             self.slow_seconds += worked
             self._turn_began += worked

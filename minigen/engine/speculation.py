@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from minigen.core.job import BaseJob, Snapshot
 from minigen.policies.canonical import CanonicalTokens
-from minigen.policies.forcing import END, forced_at
+from minigen.policies.forcing import END_ANSWER, forced_at
 
 MAX_MATCH = 6  # a longer match is no better a sign
 MAX_CANDIDATES = 8
@@ -55,7 +55,7 @@ class PromptLookup:
             if chance < min_chance:
                 break
             snapshot = job.extend(snapshot, draft.token)
-            if snapshot.done or forced_at(snapshot).tokens == (END,):
+            if snapshot.done or forced_at(snapshot).tokens == (END_ANSWER,):
                 break
             chances.append(chance)
             context += chr(draft.token)

@@ -29,7 +29,7 @@ class Suffix:
         return tuple(found)
 
 
-END = Suffix(-1, None, 0)
+NO_SUFFIX = Suffix(-1, None, 0)
 
 
 class FewestTokens:
@@ -41,7 +41,7 @@ class FewestTokens:
     def cache_clear(self) -> None:
         self._known = {}
 
-    def of_text(self, text: bytes, suffix: Suffix = END) -> Suffix:
+    def of_text(self, text: bytes, suffix: Suffix = NO_SUFFIX) -> Suffix:
         cache_budget.spend(SUFFIX_BYTES * len(text))
         for byte in reversed(text):
             suffix = Suffix(byte, suffix, IMPOSSIBLE)
@@ -54,7 +54,7 @@ class FewestTokens:
         return suffix
 
     def of_completion(self, whole: Text) -> Suffix:
-        known, suffix = self._known, END
+        known, suffix = self._known, NO_SUFFIX
         stack: list[tuple[Text, Suffix | None]] = [(whole, None)]  # a part comes up again, with what followed it
         while stack:
             part, followed_by = stack.pop()

@@ -18,25 +18,25 @@ import mlx.core as mx
 
 from minigen.automata.boolean import max_length
 from minigen.automata.completions import Completer
-from minigen.automata.counts import SHORT, leaves, relaxed
+from minigen.automata.counts import leaves, without_counts
 from minigen.automata.encoding import QUOTE, SELF_ENCODING, Encoded, Encoding, canonical_bytes, encoded
 from minigen.automata.limits import LRUCache
 from minigen.core.dfa import DEAD, DFA, TrieLevels, compile_term
-from minigen.core.gathers import as_bytes, gather, view
-from minigen.core.memo import cache_budget, memo, tabled
-from minigen.core.terms import EPSILON, Chars, Or, Term, Words, cat, derive, exactly, follow, sequence
+from minigen.core.gathers import as_bytes, cpu, gather, view
+from minigen.core.memo import cache_budget, memo
+from minigen.core.terms import EPSILON, Chars, Or, Term, Words, cat, derive, derive_all, exactly, sequence
 from minigen.masks.trie import SortedTokens, Trie, first_bytes
 
 WIDE_BYTES = 24  # a state that allows this many is wide; hexadecimal digits are not
 MAX_TABLE_STATES = 256  # some lexemes have billions, of which tokens reach few
-TERM_BYTES = 1000
+TERM_BYTES = 1000  # about what a state keeps alive, with its derivatives
 TABLE_CACHE_BYTES = 48 << 20
 
 # One character of a JSON string, or as much of it as a token holds.
 JSON_CHARACTER = re.compile(rb'\\u[dD][89abAB].{0,8}|\\u.{0,4}|\\.?|[^"\x80-\xbf][\x80-\xbf]*|(".*)', re.DOTALL)
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 MAX_TRIED = 3000  # tokens. More take longer to try one by one than a new table does.
-FORBIDDEN, ALLOWED, IN_DOUBT = b"\0", b"\1", b"\2"
+FORBIDDEN, ALLOWED, TRY_IT = b"\0", b"\1", b"\2"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +48,8 @@ class Block:
     end_states: Callable[[], Iterable[tuple[int, Hashable]]]  # each token, with a label for the state that it leaves
 
 
-class Exit(Protocol):
-    """Tokens that pass the end of a lexeme with bytes to spare."""
+class Leftovers(Protocol):
+    """Tokens that pass the end of a lexeme, and have bytes left over."""
 
     def going_on_with(self, next_bytes: frozenset[int]) -> Trie | None:
         """The unread ends of at least those that go on with one of these bytes."""
@@ -58,9 +58,9 @@ class Exit(Protocol):
 class Walk(NamedTuple):
     """What a term does with the tokens of a trie."""
 
-    blocks: frozenset[Block] = frozenset()
-    exits: tuple[Exit, ...] = ()
-    to_recheck: frozenset[int] = frozenset()  # tokens that may yet be refused, and must be tried one by one
+    blocks: frozenset[Block] = frozenset()  # the tokens that end inside it
+    leftovers: tuple[Leftovers, ...] = ()  # and those that go on past its end
+    context_dependent: frozenset[int] = frozenset()  # tokens that may yet be refused, and must be tried one by one
     most_left: float = 0  # bytes in the longest completion after any of the other tokens
 
 
@@ -78,16 +78,33 @@ class TableRun:
     most_left: int
 
 
-class TableExit(NamedTuple):
-    """After a free text nearly every node is an exit, so they are listed only once it is known what must come next."""
+class TableLeftovers(NamedTuple):
+    """Nearly any token may run past free text, so these are listed only once it is known what must come next."""
 
     lexemes: "Lexemes"
     run: TableRun
-    counted: Term | None = None  # the real lexeme, if the run was of a relaxed one that tokens can tell from it
-    sure: float = 0  # up to so many bytes, the two are alike
+    counted: Term | None = None  # the real lexeme, if the run was of one without its counts
+    alike_up_to: float = 0  # in a token of so many bytes, the two cannot differ
 
     def going_on_with(self, next_bytes: frozenset[int]) -> Trie | None:
-        return self.lexemes.exits_of(self, next_bytes)
+        return self.lexemes.leftovers_of(self, next_bytes)
+
+
+class LengthLimits(NamedTuple):
+    """What the counts that a run has left out still ask, in characters."""
+
+    to_close: float  # a token that closes the string needs at least so many
+    surely_fits: float  # up to so many, for a token and the shortest ending after it, the run is right
+    may_fit: float  # and past so many, no match is that long
+    of_token: float  # for a longer token the run may be wrong, whatever follows
+
+    def verdict(self, count: int, needed: int | None, closes: bool) -> bytes:
+        """For a token of `count` characters, after which the run needs `needed` more, or None at a dead end."""
+        if needed is None or (closes and count < self.to_close):
+            return FORBIDDEN
+        if count + needed <= self.surely_fits and count <= self.of_token:
+            return ALLOWED
+        return TRY_IT if count + needed <= self.may_fit else FORBIDDEN
 
 
 class Lexemes:
@@ -118,7 +135,7 @@ class Lexemes:
     def _walk_words(self, words: Iterable[bytes], trie: Trie) -> Walk:
         """Most lexemes are keys and punctuation, which are paths in the trie and need no derivatives."""
         ends: dict[Hashable, Sequence[int]] = {}
-        exits, longest = [], 0
+        leftovers, longest = [], 0
         for word in filter(None, words):
             node, longest = trie, max(longest, len(word))
             is_writable = self.completer.alphabet.issuperset(word)
@@ -129,12 +146,12 @@ class Lexemes:
                 if node.ended and (is_writable or self.completer.alphabet.issuperset(word[index:])):
                     ends[node] = node.ended
             else:
-                exits.append(node)
-        return self._walk_of(list(ends.values()), longest, exits, [])
+                leftovers.append(node)
+        return self._walk_of(list(ends.values()), longest, leftovers, [])
 
     def _walk_nodes(self, lexeme: Term, trie: Trie) -> Walk:
         ends: dict[Term, list[int]] = {}
-        exits, runs = [], []
+        leftovers, runs = [], []
         nodes = [(trie, lexeme)]
         for node, state in nodes:
             if node.is_large and len(first_bytes(state)) >= WIDE_BYTES:
@@ -146,31 +163,33 @@ class Lexemes:
                 if child.children:
                     nodes.append((child, target))
                     if target.nullable:
-                        exits.append(child)
-        return self._walk_of(*self._live(ends), exits, runs)
+                        leftovers.append(child)
+        return self._walk_of(*self._live(ends), leftovers, runs)
 
     def _live(self, ends: dict[Term, list[int]]) -> tuple[list[Sequence[int]], int]:
         """The tokens of each state that has a completion, and the size of the longest."""
         sizes = {state: rest.size for state in ends if (rest := self.completer.of(state))}
         return [ends[state] for state in sizes], max(sizes.values(), default=0)
 
-    def _walk_of(self, groups: list[Sequence[int]], most_left: int, exits: list[Trie], runs: list[TableRun]) -> Walk:
+    def _walk_of(
+        self, groups: list[Sequence[int]], most_left: int, leftovers: list[Trie], runs: list[TableRun]
+    ) -> Walk:
         blocks = [run.block for run in runs]
         if ids := tuple(itertools.chain(*groups)):
             cache_budget.spend(16 * len(ids))
             blocks.append(Block(ids, b"", lambda: ((token, n) for n, group in enumerate(groups) for token in group)))
         # A large node stays apart, so that the next lexeme can take it to the table.
-        leaving: list[Exit] = [node for node in exits if node.is_large]
-        if small := [node for node in exits if node.children and not node.is_large]:
-            leaving.append(small[0] if len(small) == 1 else self._merged(frozenset(small)))
-        leaving += [TableExit(self, run) for run in runs]
+        going_on: list[Leftovers] = [node for node in leftovers if node.is_large]
+        if small := [node for node in leftovers if node.children and not node.is_large]:
+            going_on.append(small[0] if len(small) == 1 else self._merged(frozenset(small)))
+        going_on += [TableLeftovers(self, run) for run in runs]
         most_left = max([most_left, *(run.most_left for run in runs)])
-        return Walk(frozenset(blocks), tuple(leaving), most_left=most_left) if blocks or leaving else NO_WALK
+        return Walk(frozenset(blocks), tuple(going_on), most_left=most_left) if blocks or going_on else NO_WALK
 
     @memo
     def _merged(self, nodes: frozenset[Trie]) -> Trie:
         """Many lexemes are left by the same tokens, and sharing their trie shares every walk that follows."""
-        return Trie(self.root.tokens, [span for node in nodes for span in node.spans])
+        return Trie(self.root.tokens, [each for node in nodes for each in node.ranges])
 
     def _run(self, term: Term) -> TableRun:
         if known := self._runs.get(term):
@@ -210,11 +229,13 @@ class Lexemes:
         return terms, mx.array(states)  # type: ignore[arg-type]
 
     @memo
-    def exits_of(self, table: TableExit, next_bytes: frozenset[int]) -> Trie | None:
+    def leftovers_of(self, table: TableLeftovers, next_bytes: frozenset[int]) -> Trie | None:
         nodes = self._nodes_past(table.run, next_bytes)
         if table.counted:
             nodes = tuple(
-                node for node in nodes if len(node) <= table.sure or follow(table.counted, node[:-1]).nullable
+                node
+                for node in nodes
+                if len(node) <= table.alike_up_to or derive_all(table.counted, node[:-1]).nullable
             )
         return self._from_last_bytes(nodes) if nodes else None
 
@@ -228,51 +249,65 @@ class Lexemes:
 
     @memo
     def _from_last_bytes(self, nodes: tuple[bytes, ...]) -> Trie:
-        spans = [span for node in nodes for span in self.root.below(node).spans]
-        return Trie(self.root.tokens, [(start, stop, depth - 1) for start, stop, depth in spans])
+        ranges = [each for node in nodes for each in self.root.below(node).ranges]
+        return Trie(self.root.tokens, [(start, stop, depth - 1) for start, stop, depth in ranges])
 
     def _walk_counted(self, lexeme: Encoded) -> Walk | None:
-        """Run the lexeme without its counts, and judge each token by its length. See `automata/counts.py`."""
-        text, low, high, is_clipped = relaxed(lexeme.text)
-        if text is lexeme.text:
+        """Run the lexeme without its counts, and judge each token by its length. See `automata/counts.py`.
+
+        Under `.{1,3}` the run is that of `.*`. It allows "the" and "then", and the length rules out the second.
+        Returns None if there are no counts, or if the lengths would leave too many tokens to try.
+        """
+        uncounted = without_counts(lexeme.text)
+        if uncounted.term is lexeme.text:
             return None
-        run = self._run(encoded(text, lexeme.encoding))
-        reach = self.longest + max(filter(None, self._characters_needed(run)), default=0)
-        if high >= reach and not low and not is_clipped:
+        run = self._run(encoded(uncounted.term, lexeme.encoding))
+        # No token comes to this many characters, even with the shortest ending after it.
+        out_of_reach = 1 + self.longest + max(filter(None, self._characters_needed(run)), default=0)
+        limits = LengthLimits(
+            to_close=min(uncounted.low, out_of_reach),
+            surely_fits=min(uncounted.high, out_of_reach),
+            may_fit=min(max_length(lexeme.text), out_of_reach),
+            of_token=min(uncounted.exact_for, out_of_reach),
+        )
+        if limits == (0, out_of_reach, out_of_reach, out_of_reach):  # the counts make no difference yet
             return self._walk_of([], 0, [], [run])
-        fewest, most, longest = (int(min(limit, reach + 1)) for limit in (low, high, max_length(lexeme.text)))
-        block, in_doubt = self._by_length(run, lexeme.closer, fewest, most, longest, SHORT if is_clipped else reach)
-        if len(in_doubt) > MAX_TRIED:
+        allowed, to_try = self._by_length(run, lexeme.closer, limits)
+        if len(to_try) > MAX_TRIED:
             return None
+        tried = self._try_each(lexeme, to_try)
+
+        # A token that runs past the end must have met the lower count, which its length alone does not show.
+        alike_up_to = 0 if uncounted.low else min(uncounted.high, uncounted.exact_for)
+        padding = rest.size if uncounted.low and (rest := self.completer.of(lexeme)) else 0
+        most_left = math.inf if uncounted.exact_for < math.inf else max(run.most_left + padding, tried.most_left)
+        return Walk(tried.blocks | {allowed}, (TableLeftovers(self, run, lexeme, alike_up_to),), most_left=most_left)
+
+    def _try_each(self, lexeme: Encoded, tokens: list[int]) -> Walk:
+        """By derivatives. Tokens that the lexeme cannot tell apart, as `.+` cannot "abc" and "xyz", are tried once."""
         ends: dict[Term, list[int]] = {}
-        after = functools.cache(functools.partial(follow, lexeme))
-        for token in in_doubt:
-            spelled, alike = self.texts[token], _alike_bytes(leaves(lexeme.text))
+        after, alike = functools.cache(functools.partial(derive_all, lexeme)), _alike_bytes(leaves(lexeme.text))
+        for token in tokens:
+            spelled = self.texts[token]
             ends.setdefault(after(spelled if b"\\" in spelled else spelled.translate(alike)), []).append(token)
-        tried = self._walk_of(*self._live(ends), [], [])
-        leaving = TableExit(self, run, lexeme, 0 if low else min(high, SHORT if is_clipped else high))
-        padding = rest.size if low and (rest := self.completer.of(lexeme)) else 0
-        most_left = math.inf if is_clipped else max(run.most_left + padding, tried.most_left)
-        return Walk(tried.blocks | {block}, (leaving,), most_left=most_left)
+        return self._walk_of(*self._live(ends), [], [])
 
     @memo
-    def _by_length(
-        self, run: TableRun, closer: Term, low: int, high: int, longest: int, short: int
-    ) -> tuple[Block, list[int]]:
-        """The tokens that are surely allowed, and those in doubt. No match has more than `longest` characters."""
-        width, counts = self.longest + 1, self._character_counts[closer]
-        verdicts = bytearray()  # by a token's end state, and by its count of characters
-        for state, need in zip(run.terms, self._characters_needed(run)):
-            row = FORBIDDEN * (low if state is EPSILON else 0)  # the token closes the string
-            if need is not None:
-                row = row.ljust(min(high - need, short) + 1, ALLOWED).ljust(longest - need + 1, IN_DOUBT)
-            verdicts += row.ljust(width, FORBIDDEN)[:width]
-        table = mx.array(memoryview(verdicts).cast("B", (len(run.terms), width)))  # type: ignore[arg-type]
-        [found] = as_bytes(gather(table, run.ends, counts))
-        flags, labels = found.replace(IN_DOUBT, FORBIDDEN), (view(run.ends), view(counts))
-        in_doubt = [token.start() for token in itertools.islice(re.finditer(IN_DOUBT, found), MAX_TRIED + 1)]
-        cache_budget.spend(len(flags) + 40 * len(in_doubt))
-        return Block((), flags, lambda: itertools.compress(enumerate(zip(*labels)), flags)), in_doubt
+    def _by_length(self, run: TableRun, closer: Term, limits: LengthLimits) -> tuple[Block, list[int]]:
+        """The tokens that are surely allowed, and those that must be tried. One gather judges them all."""
+        counts = self._character_counts[closer]  # [vocabulary]
+
+        @functools.cache
+        def verdicts(needed: int | None, closes: bool) -> bytes:
+            return b"".join(limits.verdict(count, needed, closes) for count in range(self.longest + 1))
+
+        rows = [verdicts(needed, state is EPSILON) for state, needed in zip(run.terms, self._characters_needed(run))]
+        table = mx.array(memoryview(b"".join(rows))).reshape(len(rows), -1, stream=cpu.stream)  # type: ignore[arg-type]
+        [by_token] = as_bytes(gather(table, run.ends, counts))  # the table is [states, counts of characters]
+        flags, labels = by_token.replace(TRY_IT, FORBIDDEN), (view(run.ends), view(counts))
+        to_try = [token.start() for token in itertools.islice(re.finditer(TRY_IT, by_token), MAX_TRIED + 1)]
+        cache_budget.spend(len(flags) + 40 * len(to_try))
+        return Block((), flags, lambda: itertools.compress(enumerate(zip(*labels)), flags)), to_try
 
     @memo
     def _characters_needed(self, run: TableRun) -> list[int | None]:
@@ -292,14 +327,13 @@ def _words_in(lexeme: Term) -> Iterable[bytes] | None:
     """A lexeme's matches, if it is a plain list."""
     if isinstance(lexeme, Words):
         return (word.encode("latin-1") for word in lexeme.options)
-    is_list = isinstance(lexeme, Encoded) and lexeme.encoding is not Encoding.JSON_ANY_ESCAPE
-    if is_list and isinstance(lexeme, Encoded) and isinstance(lexeme.text, Words):
+    if isinstance(lexeme, Encoded) and isinstance(lexeme.text, Words) and lexeme.encoding != Encoding.JSON_ANY_ESCAPE:
         closer = b'"' if lexeme.closer is QUOTE else b""
         return (canonical_bytes(word, lexeme.encoding) + closer for word in lexeme.text.options)
     return None
 
 
-@tabled
+@memo
 def _alike_bytes(tests: frozenset[Term]) -> bytes:
     """A table for `translate`, which gives each plain byte the first that these terms cannot tell from it."""
     if not all(isinstance(leaf, Chars) for leaf in tests):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from minigen.automata.completions import ANY_BYTES, Completer
 from minigen.automata.limits import LRUCache
 from minigen.core.memo import cache_budget, memo
-from minigen.core.terms import EPSILON, Cat, Or, Term, cat, derive, follow
+from minigen.core.terms import Term, derive_all
 from minigen.core.vocabulary import Vocabulary
 from minigen.masks.fewest import FewestTokens
 from minigen.masks.lexemes import Block
@@ -36,22 +36,22 @@ class VocabularyIndex:
         """`with_repeats` leaves in the tokens that only a stateful term would refuse."""
         walk = self.walker.walk(term, self.root, False)
         mask = self._union(walk.blocks, term.nullable)
-        refused = self._refused(term) if walk.to_recheck and not with_repeats else None
+        refused = self._refused(term) if walk.context_dependent and not with_repeats else None
         return without(mask, refused) if refused else mask
 
     @memo
     def _refused(self, term: Term) -> list[int]:
         walk = self.walker.walk(term, self.root, False)
-        offered = filter(self._union(walk.blocks, term.nullable).__getitem__, walk.to_recheck)
-        return [token for token in offered if not self.completer.of(follow(term, self.texts[token]))]
+        offered = filter(self._union(walk.blocks, term.nullable).__getitem__, walk.context_dependent)
+        return [token for token in offered if not self.completer.of(derive_all(term, self.texts[token]))]
 
-    def token_classes(self, term: Term, room: int = -1) -> tuple[list[list[int]], frozenset[int]]:
+    def token_classes(self, term: Term, max_bytes: int = -1) -> tuple[list[list[int]], frozenset[int]]:
         """Lists of tokens that leave the same completion, and the tokens that may not be like the rest of theirs.
 
-        There are no lists if all those completions are known to fit in `room` bytes.
+        There are no lists if all those completions are known to fit in `max_bytes` bytes.
         """
         walk = self.walker.walk(term, self.root, True)
-        return self._classes(walk.blocks) if walk.most_left > room else [], walk.to_recheck
+        return self._classes(walk.blocks) if walk.most_left > max_bytes else [], walk.context_dependent
 
     @memo
     def _classes(self, blocks: frozenset[Block]) -> list[list[int]]:
@@ -89,20 +89,6 @@ def set_flags(flags: bytearray, tokens: Iterable[int], value: bool) -> bytearray
 
 def without(mask: bytes, tokens: Iterable[int]) -> bytes:
     return bytes(set_flags(bytearray(mask), tokens, False))
-
-
-def follow_quickly(term: Term, text: bytes) -> Term:
-    """Like `follow`, but it makes fewer states on the way."""
-    tail: Term = EPSILON  # while the bytes stay within the top of a stack, the rest is set aside
-    for byte in text:
-        if term.nullable:
-            term, tail = cat(term, tail), EPSILON
-        if tail is EPSILON and isinstance(term, Cat):
-            head = term.head
-            if not head.nullable and not (isinstance(head, Or) and head.is_nested):
-                tail, term = term.tail, head
-        term = derive(term, byte)
-    return cat(term, tail)
 
 
 _completer_for = functools.lru_cache(maxsize=8)(Completer)

@@ -16,16 +16,28 @@ from minigen.core.errors import ConstraintError, RequestError
 from minigen.masks.guide import as_array
 from minigen.masks.token_guide import FINISHED, State, TokenGuide
 
-MAX_ANSWERS, MAX_TRAIL = 1024, 64
+MAX_ANSWERS = 1024
+MAX_STEPS_BACK = 64  # far more than a draft has
 
 
 class Position(NamedTuple):
     state: State
     written: int  # tokens of the answer
-    is_drafted: bool  # whether the prompt has one token
 
 
-Trail = dict[bytes, Position]  # the last places of one answer, in order, by a digest of the tokens up to each
+class Answer:
+    """One that the processor has seen begin. A list of tokens is known by its digest."""
+
+    def __init__(self, is_drafted: bool) -> None:
+        self.is_drafted = is_drafted  # only then may it go back
+        self.history: dict[bytes, Position] = {}  # its last positions, by the tokens up to each
+        self.newest = b""  # the tokens at which it now stands
+
+    def move_to(self, digest: bytes, position: Position, steps_back: int) -> None:
+        """It remembers so many positions before this one, and none of a draft that went further."""
+        kept = range(position.written - steps_back, position.written)
+        self.history = {key: earlier for key, earlier in self.history.items() if earlier.written in kept}
+        self.history[digest], self.newest = position, digest
 
 
 class LogitsProcessor:
@@ -36,49 +48,52 @@ class LogitsProcessor:
         if start is None:
             raise RequestError(f"the constraint needs {guide.needed(max_tokens or 0)}, but max_tokens is {max_tokens}")
         self._guide, self._start, self._max_tokens = guide, start, max_tokens
-        self._trails: deque[Trail] = deque(maxlen=MAX_ANSWERS)  # the one that moved last comes first
+        self._answers: deque[Answer] = deque(maxlen=MAX_ANSWERS)  # the one that has stood still longest is forgotten
 
     def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
         """`tokens` is the prompt, or its end, and the answer so far. `logits` is [..., vocabulary or a few more]."""
-        state, written, _ = self._place_after(cast(list[int], tokens.tolist()))
+        state, written = self._position_after(cast(list[int], tokens.tolist()))
         if self._max_tokens is None:
             mask = self._guide.mask(state)
         else:
             mask = self._guide.mask_within(state, self._max_tokens - written - 1)
         return mx.where(as_array(mask[: logits.shape[-1]].ljust(logits.shape[-1], b"\0")), logits, -mx.inf)
 
-    def _place_after(self, tokens: list[int]) -> Position:
-        before, has_ended = _digest(tokens[:-1]), tokens[-1] in self._guide.index.eos_ids
-        near = [trail for trail in self._trails if before in trail]
-        near = [trail for trail in near if has_ended or trail[before].state is not FINISHED]
-        going_on = [trail for trail in near if trail[before].is_drafted or next(reversed(trail)) == before]
-        if near and len({trail[before].written for trail in going_on}) != 1:
-            raise _in_doubt("these tokens branch off an answer that has not ended")
-        if not near:
-            trail, place = {}, Position(self._start, 0, is_drafted=len(tokens) == 1)
+    def _position_after(self, tokens: list[int]) -> Position:
+        before, is_end = _digest(tokens[:-1]), tokens[-1] in self._guide.index.eos_ids
+        if answer := self._answer_going_on_from(before, is_end):
+            position = self._advanced(answer.history[before], tokens[-1])
+            self._answers.remove(answer)
         else:
-            trail, place = going_on[0], self._advanced(going_on[0][before], tokens[-1])
-            self._trails.remove(trail)
-            while next(reversed(trail)) != before:
-                trail.popitem()
-        if has_ended and not place.is_drafted:
-            trail.clear()
-        elif len(trail) == MAX_TRAIL:
-            del trail[next(iter(trail))]
-        trail[_digest(tokens)] = place
-        self._trails.appendleft(trail)
-        return place
+            answer, position = Answer(is_drafted=len(tokens) == 1), Position(self._start, 0)
+        is_over = is_end and not answer.is_drafted  # a later prompt may then start like any part of it
+        answer.move_to(_digest(tokens), position, 0 if is_over else MAX_STEPS_BACK)
+        self._answers.appendleft(answer)
+        return position
 
-    def _advanced(self, place: Position, token: int) -> Position:
-        state = self._guide.advance(place.state, token)
+    def _answer_going_on_from(self, before: bytes, is_end: bool) -> Answer | None:
+        """None if no answer has been there, which makes the tokens a new prompt. Only ends may follow an end."""
+        visitors = [answer for answer in self._answers if before in answer.history]
+        visitors = [answer for answer in visitors if is_end or answer.history[before].state is not FINISHED]
+        if not visitors:
+            return None
+        # Equal prompts in a batch give equal answers, and any of those will do. Two that began at different tokens
+        # have different states here, and there is no telling which is meant.
+        candidates = [answer for answer in visitors if answer.is_drafted or answer.newest == before]
+        if len({answer.history[before].written for answer in candidates}) != 1:
+            raise _ambiguous("these tokens branch off an answer that has not ended")
+        return candidates[0]
+
+    def _advanced(self, position: Position, token: int) -> Position:
+        state = self._guide.advance(position.state, token)
         if state and self._max_tokens is not None and state is not FINISHED:
-            state = self._guide.within(state, self._max_tokens - place.written - 1)
+            state = self._guide.within(state, self._max_tokens - position.written - 1)
         if state is None:
-            raise _in_doubt(f"token {token} is not allowed after the tokens before it")
-        return Position(state, place.written + 1, place.is_drafted)
+            raise _ambiguous(f"token {token} is not allowed after the tokens before it")
+        return Position(state, position.written + 1)
 
 
-def _in_doubt(cause: str) -> ConstraintError:
+def _ambiguous(cause: str) -> ConstraintError:
     return ConstraintError(f"{cause}; if they are a new prompt, use a new processor for it")
 
 

@@ -17,16 +17,28 @@ from minigen.automata.texts import NO_TEXT, Text, text_of
 from minigen.core.charset import Charset, ranges
 from minigen.core.errors import ConstraintError
 from minigen.core.job import BaseGuide
-from minigen.core.memo import memo, tabled
-from minigen.core.terms import EMPTY, EPSILON, Chars, Compound, Repeat, Term, Words, derive, first_sets, linear_form
+from minigen.core.memo import memo
+from minigen.core.terms import (
+    EMPTY,
+    EPSILON,
+    Chars,
+    Compound,
+    Repeat,
+    Term,
+    Words,
+    derive,
+    derive_all,
+    first_sets,
+    linear_form,
+)
 from minigen.core.vocabulary import Vocabulary
 from minigen.masks.lexemes import WIDE_BYTES
-from minigen.masks.masks import VocabularyIndex, follow_quickly, index_of, set_flags
+from minigen.masks.masks import VocabularyIndex, index_of, set_flags
 from minigen.masks.trie import first_bytes
 from minigen.masks.walks import Stateful
 
 MAX_JUMP_BYTES = 64
-MIN_PROSE_BYTES = 26
+MIN_FREE_BYTES = 26
 # The search for the fewest tokens is tried only on a finite set of texts within these limits.
 MAX_EXACT_BYTES, MAX_EXACT_PARTS, MAX_EXACT_STATES = 512, 300, 4000
 MAX_EXACT_SPREAD = 8  # between the counts of a repeat, unless it repeats one character, as an indent does
@@ -95,7 +107,7 @@ class TokenGuide(BaseGuide):
         if token in self.index.eos_ids:
             return FINISHED if state.term.nullable else None
         text = self.index.texts[token] if 0 <= token < len(self.index.texts) else b""
-        term = follow_quickly(state.term, text) if text else EMPTY
+        term = derive_all(state.term, text) if text else EMPTY
         if term is EMPTY:
             return None
         if not term.nullable and state.completion.starts_with(text):
@@ -133,8 +145,8 @@ class TokenGuide(BaseGuide):
         if state.completion.size > MAX_STATEFUL_BYTES and not self.fits(state, room) and _is_stateful(state.term):
             return bytes(set_flags(bytearray(len(self.index.texts)), filter(leaves_room, apart), True))
         mask = bytearray(self.mask(state))
-        classes, to_recheck = self.index.token_classes(state.term, room)
-        apart.update(filter(mask.__getitem__, to_recheck))
+        classes, context_dependent = self.index.token_classes(state.term, room)
+        apart.update(filter(mask.__getitem__, context_dependent))
         for tokens in classes:
             typical = next((token for token in tokens if mask[token] and token not in apart), None)
             if typical is not None and not leaves_room(typical):
@@ -168,9 +180,9 @@ class TokenGuide(BaseGuide):
         """The bytes that every match starts with, up to `MAX_JUMP_BYTES` of them."""
         return _jump_forward_text(state.term)
 
-    def is_prose(self, state: State, text: bytes) -> bool:
+    def is_free_string(self, state: State, text: bytes) -> bool:
         """Whether a JSON string is open to any words after this text, unlike a label, a date or an id."""
-        return _is_prose(follow_quickly(state.term, text))
+        return _is_free_string(derive_all(state.term, text))
 
     def prefixes(self, text: bytes) -> list[int]:
         """The tokens that write a start of `text`, but not all of it."""
@@ -200,10 +212,10 @@ def _fewest_tokens_search(index: VocabularyIndex, start: Term) -> Text | None:
 @memo
 def _moves(index: VocabularyIndex, term: Term) -> list[tuple[bytes, Term]]:
     texts = [index.texts[tokens[0]] for tokens in index.token_classes(term)[0]]
-    return [(text, follow_quickly(term, text)) for text in texts]
+    return [(text, derive_all(term, text)) for text in texts]
 
 
-@tabled
+@memo
 def _is_small(term: Term) -> bool:
     """Whether a term is a finite set of texts, with no open-ended string or number. One that recurses is too large."""
     parts = [term]
@@ -246,7 +258,7 @@ def _is_open_ended(term: Term) -> bool:
     return term.high == math.inf or (term.high - term.low > MAX_EXACT_SPREAD and not is_padding)
 
 
-@tabled
+@memo
 def _jump_forward_text(term: Term) -> bytes:
     text = bytearray()
     while len(text) < MAX_JUMP_BYTES and not term.nullable:
@@ -257,10 +269,10 @@ def _jump_forward_text(term: Term) -> bytes:
     return bytes(text)
 
 
-@tabled
-def _is_prose(term: Term) -> bool:
+@memo
+def _is_free_string(term: Term) -> bool:
     if isinstance(term, Stateful):
-        return _is_prose(term.relaxed())
+        return _is_free_string(term.superset())
     if isinstance(term, Encoded):
-        return not isinstance(term.text, Words) and len(first_bytes(term)) >= MIN_PROSE_BYTES
-    return any(_is_prose(head) for head, _ in linear_form(term) if head is not term)
+        return not isinstance(term.text, Words) and len(first_bytes(term)) >= MIN_FREE_BYTES
+    return any(_is_free_string(head) for head, _ in linear_form(term) if head is not term)

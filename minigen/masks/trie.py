@@ -7,12 +7,12 @@ from typing import Any
 
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.terms import EMPTY, Term, derive, first_sets
 
 LARGE_SHARE = 1 / 32  # of the vocabulary
 
-Span = tuple[int, int, int]  # (start, stop, depth): tokens in sorted order that share their first `depth` bytes
+TokenRange = tuple[int, int, int]  # (start, stop, depth): tokens in sorted order that share their first `depth` bytes
 
 
 class SortedTokens:
@@ -24,20 +24,20 @@ class SortedTokens:
 class Trie:
     """Tokens, or the unread ends of tokens. A node is opened when it is first visited."""
 
-    __slots__ = ("tokens", "spans", "is_large", "ended", "children")
+    __slots__ = ("tokens", "ranges", "is_large", "ended", "children")
     ended: tuple[int, ...]  # the tokens that have no bytes left
     children: dict[int, "Trie"]
 
-    def __init__(self, tokens: SortedTokens, spans: Sequence[Span]) -> None:
-        self.tokens, self.spans = tokens, spans
-        self.is_large = len(spans) == 1 and spans[0][1] - spans[0][0] > LARGE_SHARE * len(tokens.ids)
+    def __init__(self, tokens: SortedTokens, ranges: Sequence[TokenRange]) -> None:
+        self.tokens, self.ranges = tokens, ranges
+        self.is_large = len(ranges) == 1 and ranges[0][1] - ranges[0][0] > LARGE_SHARE * len(tokens.ids)
 
     def __getattr__(self, name: str) -> Any:
         """Python comes here only while `ended` and `children` are still unset."""
         ids, texts = self.tokens.ids, self.tokens.texts
         ended: list[int] = []
-        groups: dict[int, list[Span]] = {}
-        for start, stop, depth in self.spans:
+        groups: dict[int, list[TokenRange]] = {}
+        for start, stop, depth in self.ranges:
             while start < stop and len(texts[start]) == depth:
                 ended.append(ids[start])
                 start += 1
@@ -47,12 +47,12 @@ class Trie:
                 groups.setdefault(byte, []).append((start, end, depth + 1))
                 start = end
         self.ended = tuple(ended)
-        self.children = {byte: Trie(self.tokens, tuple(spans)) for byte, spans in groups.items()}
+        self.children = {byte: Trie(self.tokens, tuple(ranges)) for byte, ranges in groups.items()}
         return object.__getattribute__(self, name)
 
     def prefix(self) -> bytes:
         """What the tokens of a node with one span start with."""
-        [(start, _, depth)] = self.spans
+        [(start, _, depth)] = self.ranges
         return self.tokens.texts[start][:depth]
 
     def below(self, text: bytes) -> "Trie":
@@ -65,7 +65,7 @@ class Trie:
         return None if next_bytes.isdisjoint(self.children) else self
 
     def everything(self) -> list[int]:
-        return [token for start, stop, _ in self.spans for token in self.tokens.ids[start:stop]]
+        return [token for start, stop, _ in self.ranges for token in self.tokens.ids[start:stop]]
 
     def along(self, pieces: Iterable[bytes]) -> list[int]:
         """The tokens that write a start of a text, or all of it."""
@@ -85,13 +85,13 @@ class Trie:
         return [(byte, children[byte], target) for byte in shared if (target := derive(state, byte)) is not EMPTY]
 
 
-@tabled
+@memo
 def first_bytes(state: Term) -> frozenset[int]:
     """Every byte that may come next, and perhaps some that lead nowhere."""
     return _bytes_in(first_sets(state))
 
 
-@tabled
+@memo
 def _bytes_in(charsets: frozenset[Charset]) -> frozenset[int]:
-    spans = [span for symbols in charsets for span in charset.ranges(symbols)]
-    return frozenset(byte for start, stop in spans for byte in range(start, min(stop, 256)))
+    ranges = [span for symbols in charsets for span in charset.ranges(symbols)]
+    return frozenset(byte for start, stop in ranges for byte in range(start, min(stop, 256)))

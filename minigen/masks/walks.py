@@ -11,20 +11,20 @@ from minigen.automata.completions import Completer, Searched
 from minigen.automata.encoding import Encoded, encoded
 from minigen.automata.lazy import Lazy, expansion
 from minigen.automata.parts import in_any_part
-from minigen.core.memo import memo, tabled
+from minigen.core.memo import memo
 from minigen.core.terms import EPSILON, Cat, Compound, Or, Repeat, Term, any_of
-from minigen.masks.lexemes import NO_WALK, Block, Exit, Lexemes, Walk
+from minigen.masks.lexemes import NO_WALK, Block, Leftovers, Lexemes, Walk
 from minigen.masks.trie import Trie, first_bytes
 
 
 class Stateful(Searched):
-    """A term with too many states to walk, as it remembers its text. A relaxed one is walked in its place."""
+    """A term with too many states to walk, as it remembers its text. A superset is walked in its place."""
 
-    def relaxed(self) -> Term:
+    def superset(self) -> Term:
         raise NotImplementedError
 
-    def tokens_to_recheck(self, walker: "Walker", trie: Trie, for_budget: bool) -> frozenset[int]:
-        """Those that the relaxed term may wrongly allow or, `for_budget`, give a wrong completion."""
+    def context_dependent_tokens(self, walker: "Walker", trie: Trie, for_budget: bool) -> frozenset[int]:
+        """Those that the superset may wrongly allow or, `for_budget`, give a wrong completion."""
         raise NotImplementedError
 
 
@@ -38,8 +38,10 @@ class Walker:
         if isinstance(term, Stateful):
             if not self.completer.of(term):
                 return NO_WALK
-            walk = self.walk(term.relaxed(), trie, for_budget)
-            return walk._replace(to_recheck=walk.to_recheck | term.tokens_to_recheck(self, trie, for_budget))
+            walk = self.walk(term.superset(), trie, for_budget)
+            return walk._replace(
+                context_dependent=walk.context_dependent | term.context_dependent_tokens(self, trie, for_budget)
+            )
         if isinstance(term, Compound) or _may_recurse(term):
             return self._walk_stacks(term, trie, for_budget)
         if isinstance(term, Encoded) and trie is self.lexemes.root and len(texts := alternatives(term.text)) > 1:
@@ -49,12 +51,11 @@ class Walker:
 
     def _walk_stacks(self, start: Term, trie: Trie, for_budget: bool) -> Walk:
         """With a list of what is left to do, since a recursion could go one deeper for each byte of a token."""
-        blocks, exits, to_recheck = set[Block](), set[Exit](), set[int]()
+        blocks, leftovers, context_dependent = set[Block](), set[Leftovers](), set[int]()
         most_left = 0.0
-        certain: list[Block] = []  # those reached by a way with nothing to recheck
-        waiting: list[tuple[Term, Exit, bool]] = [(start, trie, True)]
+        waiting: list[tuple[Term, Leftovers]] = [(start, trie)]
         seen = set(waiting)
-        for term, tokens, was_certain in waiting:
+        for term, tokens in waiting:
             for head, tail in _splits(term):
                 if not (unread := tokens.going_on_with(_starts(head))):
                     continue
@@ -63,36 +64,25 @@ class Walker:
                     continue
                 blocks |= walk.blocks
                 most_left = max(most_left, walk.most_left + rest.size)
-                to_recheck |= walk.to_recheck
-                is_certain = was_certain and not walk.to_recheck
-                if is_certain:
-                    certain += walk.blocks
+                context_dependent |= walk.context_dependent
                 if tail.nullable:
-                    exits.update(walk.exits)
-                for following in walk.exits if tail is not EPSILON else ():
-                    if (item := (tail, following, is_certain)) not in seen:
-                        seen.add(item)
-                        waiting.append(item)
-        if not blocks and not exits:
+                    leftovers.update(walk.leftovers)
+                for following in walk.leftovers if tail is not EPSILON else ():
+                    if (tail, following) not in seen:
+                        seen.add((tail, following))
+                        waiting.append((tail, following))
+        if not blocks and not leftovers:
             return NO_WALK
-        if to_recheck and not for_budget:
-            to_recheck.difference_update(*[block.ids for block in certain])
-        return Walk(frozenset(blocks), tuple(exits), frozenset(to_recheck), most_left)
+        return Walk(frozenset(blocks), tuple(leftovers), frozenset(context_dependent), most_left)
 
 
 def _starts(head: Term) -> frozenset[int]:
-    return first_bytes(head.relaxed() if isinstance(head, Stateful) else head)
+    return first_bytes(head.superset() if isinstance(head, Stateful) else head)
 
 
+@memo
 def _splits(term: Term) -> list[tuple[Term, Term]]:
     """Like `linear_form`, but it leaves every choice of heads whole, and opens a last part that may recurse."""
-    if isinstance(term, Cat) and not term.head.nullable:
-        return [(term.head, term.tail)]
-    return _all_splits(term)
-
-
-@tabled
-def _all_splits(term: Term) -> list[tuple[Term, Term]]:
     found = []
     waiting, seen = [term], set[Term]([EPSILON])
     while waiting:

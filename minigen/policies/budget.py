@@ -5,6 +5,7 @@ completion fits for one whose completion does not: such a token is turned down, 
 that fit. The end token is free, so there is one more sample at the limit, which tells "stop" from "length".
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigen.core.job import BaseJob, Policy, Snapshot
@@ -14,11 +15,12 @@ from minigen.policies.forcing import Forcing
 SLACK = 8  # with fewer tokens than this to spare, a choice would often be turned down and cost a second pass
 
 
+@dataclass(eq=False)
 class Budget(Policy):
     """Its state says whether a token was turned down at that snapshot."""
 
-    def __init__(self, guide: TokenGuide, forcing: Forcing) -> None:
-        self.guide, self.forcing = guide, forcing
+    guide: TokenGuide
+    forcing: Forcing
 
     def before_sample(self, job: BaseJob, snapshot: Snapshot) -> tuple[bytes, str] | None:
         if not self._is_tight(job, snapshot):
@@ -46,6 +48,7 @@ class Overdrawn(NamedTuple):
     has_failed: bool = False
 
 
+@dataclass(eq=False)
 class Overdraft(Policy):
     """The model may know a cheaper ending than the guide does: "positive" has fewer tokens than "n/a".
 
@@ -55,8 +58,7 @@ class Overdraft(Policy):
 
     initial_state = Overdrawn()
 
-    def __init__(self, guide: TokenGuide) -> None:
-        self.guide = guide
+    guide: TokenGuide
 
     def next_state(self, job: BaseJob, before: Snapshot, snapshot: Snapshot) -> Overdrawn:
         return before.policy_states[Overdraft]

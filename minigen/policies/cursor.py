@@ -30,22 +30,22 @@ class Cursor(NamedTuple):
     string_start: int | None = None
     in_key: bool = False  # from an object's brace or comma to the colon
     escaped: int = -1  # the offset of the byte after the last backslash
-    last_prose: int = -1  # an offset in the last string in which the model was free to write any words
+    last_free: int = -1  # an offset in the last string in which the model was free to write any words
     end: int | None = None  # of the outermost array or object, once it has closed
 
     def advance(
-        self, text: bytes | bytearray, start: int, is_prose: Callable[[int], bool] = lambda _: False
+        self, text: bytes | bytearray, start: int, is_free_string: Callable[[int], bool] = lambda _: False
     ) -> "Cursor":
         """The cursor at the end of `text`, given that this one stands at `start`."""
         cursor = self
         for found in _STRUCTURE.finditer(text, start):
             if cursor.end is None and found.start() != cursor.escaped:
-                cursor = cursor._noting(found.start(), is_prose)._after(found[0], found.end(), text)
-        return cursor._noting(len(text), is_prose)
+                cursor = cursor._noting(found.start(), is_free_string)._after(found[0], found.end(), text)
+        return cursor._noting(len(text), is_free_string)
 
-    def _noting(self, offset: int, is_prose: Callable[[int], bool]) -> "Cursor":
-        is_news = self.string_start is not None and not self.is_in_prose and is_prose(offset)
-        return self._replace(last_prose=offset) if is_news else self
+    def _noting(self, offset: int, is_free_string: Callable[[int], bool]) -> "Cursor":
+        is_news = self.string_start is not None and not self.is_in_free_string and is_free_string(offset)
+        return self._replace(last_free=offset) if is_news else self
 
     def place(self, text: bytes | bytearray) -> str:
         """For a reader, such as `$.stops[2].name, in a string`."""
@@ -55,7 +55,9 @@ class Cursor(NamedTuple):
                 path += f"[{len(list(frame.last.and_earlier())) if frame.last else 0}]"
             elif not (self.in_key and depth == len(self.frames)) and (key := _KEY.match(text, frame.start)):
                 path += "." + key[1].decode(errors="replace")
-        return path + (", at a key" if self.in_key else ", in a string" if self.string_start is not None else "")
+        if self.in_key:
+            return f"{path}, at a key"
+        return path if self.string_start is None else f"{path}, in a string"
 
     def _after(self, mark: bytes | bytearray, offset: int, text: bytes | bytearray) -> "Cursor":
         match bytes(mark):
@@ -75,12 +77,12 @@ class Cursor(NamedTuple):
         is_array, start, last = self.frames[-1]
         if is_array:
             written = text[start : offset - 1].rstrip()
-            last = Item(last, compact(written), start, start + len(written), is_prose=self.last_prose >= start)
+            last = Item(last, compact(written), start, start + len(written), has_free_text=self.last_free >= start)
         return self._replace(frames=(*self.frames[:-1], Frame(is_array, offset, last)), in_key=not is_array)
 
     @property
-    def is_in_prose(self) -> bool:
-        return self.string_start is not None and self.last_prose >= self.string_start
+    def is_in_free_string(self) -> bool:
+        return self.string_start is not None and self.last_free >= self.string_start
 
     def arrays(self) -> list[tuple[int, Item]]:
         """For each open array that has an item, outermost first: where its next one began, and its last."""

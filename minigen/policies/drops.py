@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from minigen.core.job import BaseJob, Policy, Snapshot
+from minigen.policies.forcing import forced_at
 
 MAX_REFUNDED_BUDGETS = 4  # a model may loop again after each cut, and the request must still end
 
@@ -12,6 +13,7 @@ class Drop(NamedTuple):
     text: bytes = b""
     refunded: int = 0  # tokens, for this drop and all earlier ones
     earlier: "Drop | None" = None
+    cause: str = ""
 
 
 class Drops(Policy):
@@ -39,4 +41,4 @@ def cut_at(job: BaseJob, offset: int, resumed: Snapshot | None) -> Snapshot | No
     if resumed is None or last.refunded > MAX_REFUNDED_BUDGETS * job.max_tokens:
         return None
     refunded = last.refunded + job.last.position + 1 - resumed.position
-    return with_drop(resumed, Drop(offset, bytes(job.text[offset:]), refunded, last))
+    return with_drop(resumed, Drop(offset, bytes(job.text[offset:]), refunded, last, forced_at(resumed).cause))

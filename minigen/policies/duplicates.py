@@ -2,10 +2,18 @@
 
 Masking the quote that closes a repeat would make the model disguise it: "kiwi", "kiwi-apple". So it may write the
 repeat, which then stays in its context but leaves the text. If repeats use up the budget, the list is closed.
+
+    The model has written    The answer reads    The policy
+    ["kiwi","fig","kiwi"     ["kiwi","fig"       drops the repeat
+    ...,"fig","fig","f       ["kiwi","fig"]      cuts the repeats when the budget runs out, and closes the list
+    the same, with minItems  ["kiwi","fig",      cuts them, and at the next repeat rules out its first word
+
+Each repeat costs a comparison with every item of its list.
 """
 
 import contextlib
 import json
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigen.automata.limits import with_check
@@ -37,11 +45,12 @@ def sampled_at(snapshot: Snapshot) -> int:
     return snapshot.policy_states.get(Duplicates, Dropping()).sampled_at or snapshot.position
 
 
+@dataclass(eq=False)
 class Duplicates(Policy):
     initial_state = Dropping()
 
-    def __init__(self, guide: TokenGuide, forcing: Forcing) -> None:
-        self.guide, self.forcing = guide, forcing
+    guide: TokenGuide
+    forcing: Forcing
 
     def next_state(self, job: BaseJob, before: Snapshot, snapshot: Snapshot) -> Dropping:
         return self.initial_state
@@ -53,21 +62,29 @@ class Duplicates(Policy):
         if snapshot.reason == "length":  # there is no room for a repeat, and the budget's mask must decide
             return None
         mask = without(self.guide.mask(snapshot.state, with_repeats=True), own.banned)
-        return (mask, "duplicates" if own.banned else "") if 1 in mask else None
+        cause = "duplicates" if own.banned else ""
+        return (mask, cause) if 1 in mask else None
 
     def after_sample(self, job: BaseJob, snapshot: Snapshot) -> Snapshot | None:
-        if snapshot.state is not None:
-            has_run_out = self.guide.within(snapshot.state, job.max_tokens - snapshot.position) is None
-            return self._cut(job, last_drop(job.last).offset) if has_run_out and _is_repeating(job, snapshot) else None
-        if repeat := _find_repeat(job):
-            # Waiting for the budget to run out again would leave none for the items that the list must have.
-            is_stuck = last_drop(job.last).refunded and not self.forcing.close_at(job, repeat.last.end, b"]", "")
-            if is_stuck:
-                resumed = self._choose_again(job, repeat)
-            else:
-                resumed = self._drop(job, repeat) or self._cut(job, repeat.last.end)
-            if resumed:
-                return resumed
+        if snapshot.state is None:  # this policy's mask let the token pass, and the guide refused it as a repeat
+            return self._past_the_repeat(job) or self._mask_the_repeat(job)
+        has_run_out = self.guide.within(snapshot.state, job.max_tokens - snapshot.position) is None
+        if has_run_out and _is_repeating(job, snapshot):
+            return self._cut(job, last_drop(job.last).offset)
+        return None
+
+    def _past_the_repeat(self, job: BaseJob) -> Snapshot | None:
+        """Where the answer goes on without the repeat. None if the budget or the constraint leaves no such place."""
+        if not (repeat := _find_repeat(job)):
+            return None
+        was_cut_before = last_drop(job.last).refunded > 0
+        if was_cut_before and not self.forcing.close_at(job, repeat.last.end, b"]", ""):
+            # The list is too short to end, and to drop repeats until the budget runs out would only get here again.
+            return self._choose_again(job, repeat)
+        return self._drop(job, repeat) or self._cut(job, repeat.last.end)
+
+    def _mask_the_repeat(self, job: BaseJob) -> Snapshot:
+        """The last resort: sample again under the guide's own mask. If even that was tried, write the completion."""
         own = job.last.policy_states[Duplicates]
         if own.strict:
             return self.forcing.finish(job.last, "duplicates")
@@ -92,7 +109,9 @@ class Duplicates(Policy):
         dropped, earlier = bytes(job.text[repeat.last.end :]).removesuffix(repeat.beyond), last_drop(job.last)
         snapshot = with_check(None, _rewritten, job, base, read, joining)  # if stopped halfway, it could not start over
         snapshot = snapshot.with_policy_state(Duplicates, Dropping(since[-1].position))
-        return with_drop(snapshot, Drop(repeat.last.end, dropped + repeat.missing, earlier.refunded, earlier))
+        return with_drop(
+            snapshot, Drop(repeat.last.end, dropped + repeat.missing, earlier.refunded, earlier, "duplicates")
+        )
 
     def _cut(self, job: BaseJob, offset: int) -> Snapshot | None:
         """Go back to before the repeats, which refunds them. The list ends there, if it is long enough."""
@@ -103,7 +122,7 @@ class Duplicates(Policy):
         """The list may not end yet. Go back to the item's first word, and rule out the one that was chosen."""
         for snapshot in job.history[last_within(job, repeat.start).position : job.last.position]:
             cursor, own = progress_of(snapshot).cursor, snapshot.policy_states[Duplicates]
-            if cursor and cursor.last_prose >= repeat.start and len(own.banned) < MAX_BANS:
+            if cursor and cursor.last_free >= repeat.start and len(own.banned) < MAX_BANS:
                 chosen = job.history[snapshot.position + 1].token
                 return snapshot.with_policy_state(Duplicates, own._replace(banned=(*own.banned, chosen)))
         return None

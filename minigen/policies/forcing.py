@@ -10,7 +10,7 @@ from typing import NamedTuple
 from minigen.core.job import BaseJob, Policy, Snapshot
 from minigen.masks.token_guide import State, TokenGuide
 
-END = -1  # as the last forced token, this ends the answer
+END_ANSWER = -1  # as the last forced token, this ends the answer
 
 
 class Forced(NamedTuple):
@@ -50,7 +50,7 @@ class Forcing(Policy):
         """Forced tokens were checked when they were chosen, so no later policy is asked."""
         if not forced_at(job.last).tokens:
             return None
-        return snapshot._replace(done=True) if forced_at(snapshot).tokens == (END,) else snapshot
+        return snapshot._replace(done=True) if forced_at(snapshot).tokens == (END_ANSWER,) else snapshot
 
     def completion(self, state: State) -> bytes:
         return self.guide.completion(state) if self.guide else b""
@@ -59,11 +59,11 @@ class Forcing(Policy):
         return self.guide.fits(state, room) if self.guide else room >= 0
 
     def force(self, snapshot: Snapshot, tokens: tuple[int, ...], cause: str) -> Snapshot:
-        return snapshot._replace(done=tokens == (END,)).with_policy_state(Forcing, Forced(tokens, cause))
+        return snapshot._replace(done=tokens == (END_ANSWER,)).with_policy_state(Forcing, Forced(tokens, cause))
 
     def finish(self, snapshot: Snapshot, cause: str) -> Snapshot:
         """Write the known completion."""
-        return self.force(snapshot, (*self.encode(self.completion(snapshot.state)), END), cause)
+        return self.force(snapshot, (*self.encode(self.completion(snapshot.state)), END_ANSWER), cause)
 
     def close_at(self, job: BaseJob, offset: int, closer: bytes | None, cause: str) -> Snapshot | None:
         """Keep the text before `offset`, and write `closer` there or, with None, end there.
@@ -81,5 +81,5 @@ class Forcing(Policy):
         if not self.fits(state, job.max_tokens - base.position - len(tokens)):
             return None
         if closer is None:
-            return None if self.completion(state) else self.force(base, (*tokens, END), cause)
+            return None if self.completion(state) else self.force(base, (*tokens, END_ANSWER), cause)
         return self.force(base, tokens, cause)

@@ -7,6 +7,7 @@ repeats are drafted. A stream is held back wherever a cut could fall, so it neve
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigen.core.job import BaseJob, Policy, Snapshot
@@ -34,15 +35,17 @@ class Passage(NamedTuple):
     last_entry: Item | None = None  # the one before that
 
 
+@dataclass(eq=False)
 class Loops(Policy):
-    def __init__(self, forcing: Forcing, tracker: StageTracker, in_free_text: bool, thought_tokens: int) -> None:
-        self.forcing, self.tracker = forcing, tracker
-        self.in_free_text, self.thought_tokens = in_free_text, thought_tokens
+    forcing: Forcing
+    tracker: StageTracker
+    in_free_text: bool
+    thought_tokens: int
 
     def next_state(self, job: BaseJob, before: Snapshot, snapshot: Snapshot) -> Passage | None:
         progress = progress_of(snapshot)
         if progress.cursor:
-            start = progress.cursor.string_start if progress.cursor.is_in_prose else None
+            start = progress.cursor.string_start if progress.cursor.is_in_free_string else None
         else:
             start = progress.start if self.in_free_text and progress.stage in ("thought", "text", "answer") else None
         if start is None:
@@ -137,7 +140,7 @@ def _entry(passage: Passage, text: bytearray, size: int) -> Item | None:
     if (start := passage.entry_start) is None:
         return None
     end = _entry_end(passage, text, size)
-    return Item(passage.last_entry, compact(text[start:end]), start, end, is_prose=True)
+    return Item(passage.last_entry, compact(text[start:end]), start, end, has_free_text=True)
 
 
 def _entry_end(passage: Passage, text: bytearray, size: int) -> int:

@@ -1,5 +1,7 @@
 """Where the budget meets a marker: a thought is closed in time, and a call that cannot be finished is never started."""
 
+from dataclasses import dataclass
+
 from minigen.core.job import BaseJob, Policy, Snapshot
 from minigen.policies.forcing import Forcing
 from minigen.policies.tracker import UNDECIDED, StageTracker, progress_of
@@ -7,9 +9,12 @@ from minigen.policies.tracker import UNDECIDED, StageTracker, progress_of
 MAX_CHARACTER_BYTES = 4
 
 
+@dataclass(eq=False)
 class ThoughtLimit(Policy):
-    def __init__(self, forcing: Forcing, tracker: StageTracker, closer: bytes, tokens: int) -> None:
-        self.forcing, self.tracker, self.closer, self.tokens = forcing, tracker, closer, tokens
+    forcing: Forcing
+    tracker: StageTracker
+    closer: bytes
+    tokens: int
 
     def after_sample(self, job: BaseJob, snapshot: Snapshot) -> Snapshot | None:
         if snapshot.position < self.tokens or progress_of(snapshot).stage != "thought":
@@ -21,11 +26,12 @@ class ThoughtLimit(Policy):
         return None
 
 
+@dataclass(eq=False)
 class ProseLimit(Policy):
     """Prose simply ends when the model wants what no longer fits. Part of a marker would otherwise be left in it."""
 
-    def __init__(self, forcing: Forcing, tracker: StageTracker) -> None:
-        self.forcing, self.tracker = forcing, tracker
+    forcing: Forcing
+    tracker: StageTracker
 
     def after_sample(self, job: BaseJob, snapshot: Snapshot) -> Snapshot | None:
         in_prose = progress_of(job.last).stage in ("text", "gap", *UNDECIDED)

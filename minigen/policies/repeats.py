@@ -29,7 +29,7 @@ class Item:
     text: bytes  # without whitespace between its parts
     start: int
     end: int
-    is_prose: bool  # whether it holds free text
+    has_free_text: bool  # whether it holds free text
 
     def and_earlier(self) -> Iterator["Item"]:
         item: Item | None = self
@@ -51,9 +51,9 @@ class Item:
 
     def next_in_runs(self) -> Iterator[tuple[Run, "Item"]]:
         """For each cycle with free text that ends here: its run, even of no items yet, and what would continue it."""
-        has_prose = False
+        has_free_text = False
         for period, item in enumerate(itertools.islice(self.and_earlier(), MAX_CYCLE_ITEMS), 1):
-            if has_prose := has_prose or item.is_prose:
+            if has_free_text := has_free_text or item.has_free_text:
                 yield self.runs.get(period, Run(self.end, period)), item
 
     def open_runs(self, text: bytearray, start: int, end: int) -> list[Run]:

@@ -7,7 +7,7 @@ from minigen.core.job import BaseJob, Policy, Snapshot
 from minigen.core.terms import EMPTY, Term, derive
 from minigen.core.vocabulary import Vocabulary
 from minigen.masks.masks import set_flags
-from minigen.policies.forcing import END, Forcing
+from minigen.policies.forcing import END_ANSWER, Forcing
 from minigen.policies.tracker import before_any_part, progress_of
 
 MAX_OPENING_BYTES = 12  # of a gap and a thought's first marker
@@ -51,13 +51,15 @@ class Stops(Policy):
         if (start := _watched_from(snapshot)) is None:
             return None
         new = start if _watched_from(job.last) is None else job.last.size
-        found = [job.text.find(stop, max(new - len(stop) + 1, start)) for stop in self.texts]
-        if (at := min((at for at in found if at >= 0), default=None)) is None:
+        places = [(job.text.find(stop, max(new - len(stop) + 1, start)), stop) for stop in self.texts]
+        if not (found := [(at, stop) for at, stop in places if at >= 0]):
             return None
-        if closed := self.forcing.close_at(job, at, None, "stop"):
+        at, stop = min(found)
+        cause = f"stop: {stop.decode()}"
+        if closed := self.forcing.close_at(job, at, None, cause):
             return closed
         # There is no room to write the token's first part again, so the token stays and only its text is cut.
-        cut = self.forcing.force(snapshot._replace(size=at), (END,), "stop")
+        cut = self.forcing.force(snapshot._replace(size=at), (END_ANSWER,), cause)
         return cut if snapshot.position <= job.max_tokens else None
 
     def before_output(self, job: BaseJob) -> int:

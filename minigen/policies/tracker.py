@@ -15,7 +15,7 @@ SHOWN = ("thought", "text", "answer", "arguments")
 UNDECIDED = ("start", "opening", "choice")
 
 
-class Span(NamedTuple):
+class Segment(NamedTuple):
     stage: Stage
     start: int
     end: int
@@ -25,13 +25,13 @@ class Span(NamedTuple):
 class Progress(NamedTuple):
     stage: Stage
     start: int = 0  # of this stage
-    earlier: tuple[Span, ...] = ()
+    earlier: tuple[Segment, ...] = ()
     name: str = ""
     cursor: Cursor | None = None  # in a stage of JSON
 
     def then(self, stage: Stage, start: int, end: int | None = None) -> "Progress":
         """The next stage. With an `end`, this one has had something to show."""
-        shown = () if end is None else (Span(self.stage, self.start, end, self.name),)
+        shown = () if end is None else (Segment(self.stage, self.start, end, self.name),)
         return Progress(stage, start, self.earlier + shown)
 
 
@@ -48,12 +48,16 @@ class StageTracker(Policy):
         self._call_head = stages.call_head() if stages and stages.calls.tools else None
 
     def next_state(self, job: BaseJob, before: Snapshot, snapshot: Snapshot) -> Progress:
-        def is_prose(offset: int) -> bool:
-            return self.guide is not None and self.guide.is_prose(before.state, bytes(job.text[before.size : offset]))
+        def is_free_string(offset: int) -> bool:
+            return self.guide is not None and self.guide.is_free_string(
+                before.state, bytes(job.text[before.size : offset])
+            )
 
         progress = progress_of(before)
         while True:
-            cursor = progress.cursor and progress.cursor.advance(job.text, max(before.size, progress.start), is_prose)
+            cursor = progress.cursor and progress.cursor.advance(
+                job.text, max(before.size, progress.start), is_free_string
+            )
             if cursor is not progress.cursor:
                 progress = progress._replace(cursor=cursor)
             if not (following := self._next_stage(progress, job.text, before.size)):

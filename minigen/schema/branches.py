@@ -1,11 +1,10 @@
-"""An object's alternatives: which of them get keys of their own, and what one of them settles about the others."""
+"""An object's alternatives: which of them get keys of their own, and which a `oneOf` must keep apart."""
 
 import collections
 import itertools
 
 from minigen.core.memo import memo
 from minigen.schema.formulas import (
-    FALSE,
     TRUE,
     Constants,
     Fact,
@@ -25,12 +24,11 @@ from minigen.schema.logic import TYPES, AtLeast, Declares, ExactlyOne, Key, Memb
 
 MAX_BRANCHES = 64
 MAX_BRANCHING_RULES = 6
-MAX_ROUNDS = 16
 
 Tag = frozenset[tuple[str, str]]  # constants, each as its type and its text
 
 
-class Firm:
+class Unconditional:
     """What a formula asks of single members, whichever of its alternatives hold."""
 
     def __init__(self, formula: Formula) -> None:
@@ -48,37 +46,18 @@ class Firm:
         limits = [not_(fact.schema) for fact in self.forbidden if fact.applies_to(key, frozenset())]
         return and_(self.named.get(key, TRUE), *limits)
 
-    def clashes_with(self, other: "Firm") -> bool:
+    def clashes_with(self, other: "Unconditional") -> bool:
         """Whether together they plainly require a key that no value fits."""
         required = other.required | self.required.intersection(self.required if other.forbidden else other.named)
         return any(is_void(and_(self.schema(key), other.schema(key))) for key in required)
 
-    def unless_impossible(self, fact: Fact, _: bool) -> Formula | None:
-        if not isinstance(fact, Member) or (fact.at_end and fact.key not in self.required):
-            return None
-        return FALSE if is_void(and_(self.schema(fact.key), fact.schema)) else None
 
-
-def without_settled_rivals(rules: Formula) -> Formula:
-    """Drop each "and not that branch" of a oneOf that a required key already settles."""
-    if not any(isinstance(rule, Some) for rule in conjuncts(rules)):
-        return rules
-    firm = Firm(rules)
-    settled = {rule for rule in conjuncts(rules) if isinstance(rule, Some) and firm.clashes_with(Firm(not_(rule)))}
-    return and_(*[rule for rule in conjuncts(rules) if rule not in settled])
-
-
-def without_hopeless_options(rules: Formula) -> Formula:
-    """Drop the alternatives that the firm rules forbid, which may make more rules firm. A search would find out too,
-    but only on reaching that key, and then it would try all combinations of the unrelated keys before it."""
-    for _ in range(MAX_ROUNDS):
-        if not any(isinstance(rule, Some) for rule in conjuncts(rules)):
-            break
-        before, check = rules, Firm(rules).unless_impossible
-        rules = and_(*[rewrite(rule, check) if isinstance(rule, Some) else rule for rule in conjuncts(rules)])
-        if rules is before:
-            break
-    return rules
+def without_needless_exclusions(rules: Formula) -> Formula:
+    """Drop each "and not that branch" of a oneOf that a required key already guarantees."""
+    ours = Unconditional(rules)
+    exclusions = [rule for rule in conjuncts(rules) if isinstance(rule, Some)]
+    needless = {rule for rule in exclusions if ours.clashes_with(Unconditional(not_(rule)))}
+    return and_(*[rule for rule in conjuncts(rules) if rule not in needless])
 
 
 def branches_of(formula: Formula) -> list[Formula]:
@@ -111,7 +90,7 @@ def _has_properties(formula: Formula) -> bool:
 def _without_one_ofs(formula: Formula, required: frozenset[Key]) -> Formula:
     if not any(isinstance(fact, ExactlyOne) for fact, _ in facts(formula)):
         return formula
-    required = required.union(Firm(formula).required)
+    required = required.union(Unconditional(formula).required)
 
     def written_out(fact: Fact, holds: bool) -> Formula | None:
         if not isinstance(fact, ExactlyOne):
@@ -123,7 +102,7 @@ def _without_one_ofs(formula: Formula, required: frozenset[Key]) -> Formula:
 
 
 def exactly_one(branches: list[Formula], tags: list[Tag | None]) -> Formula:
-    """One branch, and none of its rivals. Two branches whose tags have nothing in common are no rivals."""
+    """One branch, and none that overlaps it. Two branches whose tags have nothing in common cannot overlap."""
     untagged = [index for index, tag in enumerate(tags) if tag is None]
     by_constant = collections.defaultdict(list)
     for index, tag in enumerate(tags):
@@ -131,8 +110,8 @@ def exactly_one(branches: list[Formula], tags: list[Tag | None]) -> Formula:
             by_constant[constant].append(index)
     options = []
     for index, tag in enumerate(tags):
-        rivals = set(range(len(tags))) if tag is None else set(untagged).union(*map(by_constant.__getitem__, tag))
-        options.append(and_(branches[index], *[not_(branches[rival]) for rival in sorted(rivals - {index})]))
+        overlapping = set(range(len(tags))) if tag is None else set(untagged).union(*map(by_constant.__getitem__, tag))
+        options.append(and_(branches[index], *[not_(branches[other]) for other in sorted(overlapping - {index})]))
     return or_(*options)
 
 
@@ -140,9 +119,9 @@ def _tags(branches: list[Formula], required: frozenset[Key]) -> list[Tag | None]
     """Each branch's constants for the required key that tells the most branches apart."""
     by_key: dict[Key, dict[int, Tag]] = collections.defaultdict(dict)
     for index, branch in enumerate(branches):
-        firm = Firm(branch)
-        for key, schema in firm.named.items():
-            if (key in firm.required or key in required) and (tag := _constants_of(schema)):
+        unconditional = Unconditional(branch)
+        for key, schema in unconditional.named.items():
+            if (key in unconditional.required or key in required) and (tag := _constants_of(schema)):
                 by_key[key][index] = tag
     best = max(by_key.values(), key=lambda tags: len(set(tags.values())), default={})
     return [best.get(index) for index in range(len(branches))]

@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from minigen.core.errors import ConstraintError
+from minigen.core.load import Json
 from minigen.schema import intent, spellings
 
 OWN_PATTERN = "x-minigen-pattern"  # stands in for the `pattern` beside it, or else for the `format`
@@ -19,8 +20,6 @@ NUMERAL = "x-minigen-number"  # the schema of the number that a string spells
 FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x", re.UNICODE: "u"}
 BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 BOUNDS["multiple_of"] = "multipleOf"
-
-Json = dict[str, Any]
 
 
 class Described(NamedTuple):

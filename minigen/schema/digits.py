@@ -10,11 +10,11 @@ from decimal import Decimal
 from fractions import Fraction
 
 from minigen.automata.boolean import all_of
-from minigen.automata.lazy import Hinted
+from minigen.automata.lazy import WithSubsets
 from minigen.core import charset
 from minigen.core.charset import Charset
-from minigen.core.memo import memo, tabled
-from minigen.core.terms import EMPTY, Term, cat, derive, exactly, follow, literals
+from minigen.core.memo import memo
+from minigen.core.terms import EMPTY, Term, cat, derive, derive_all, exactly, literals
 from minigen.schema.ranges import DIGIT, NotBefore
 
 MAX_REMAINDERS = 100  # a factor with more is large
@@ -58,7 +58,7 @@ def common_multiple(factors: list[Decimal]) -> Decimal:
     return Decimal(f"{math.lcm(*(int(Fraction(factor) * 10**places) for factor in factors))}e-{places}")
 
 
-class Multiples(Hinted):
+class Multiples(WithSubsets):
     """The matches of `rest` that, after `text`, make a multiple of `factor` and of none of `avoided`."""
 
     def __init__(self, rest: Term, factor: Decimal, avoided: tuple[Decimal, ...], text: bytes) -> None:
@@ -72,12 +72,12 @@ class Multiples(Hinted):
     def first_sets(self) -> Iterable[Charset]:
         return map(charset.of, SYMBOLS)
 
-    def attempts(self) -> Iterator[Term]:
+    def subsets(self) -> Iterator[Term]:
         """For each shape, leap from a match to the next multiple and on to the next match, until the two meet."""
         for lowest in _lowest_of_each_shape(self.rest):
             while (multiple := self._round_up(self.text + lowest)) and multiple.startswith(self.text):
                 completion = multiple[len(self.text) :]
-                if follow(self.rest, completion).nullable:
+                if derive_all(self.rest, completion).nullable:
                     yield exactly(completion)
                     break
                 shape = cat(*(DIGIT if symbol.isdigit() else literals(symbol) for symbol in completion.decode()))
@@ -106,7 +106,7 @@ def _stride(factor: Decimal, places: int) -> int:
     return (Fraction(factor) * 10**places).numerator
 
 
-@tabled
+@memo
 def _lowest_of_each_shape(term: Term) -> list[bytes]:
     """The shortest shapes come first. The syntax bounds a number's length, so this ends."""
     lowest: dict[bytes, bytes] = {}

@@ -82,6 +82,6 @@ FORMATS = {
     "iri-reference": (_uri(True, _IRI_LETTERS), "[^ ]*"),
     "uri-template": (_TEMPLATE, ".*"),
     "json-pointer": (_POINTER, _POINTER),
-    "relative-json-pointer": (rf"(0|[1-9]\d*)(#|{_POINTER})", r"\d.*"),
+    "relative-json-pointer": (rf"(0|[1-9]\d?)(#|{_POINTER})", r"\d.*"),
     "regex": (_REGEX, ".*"),
 }

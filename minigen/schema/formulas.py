@@ -5,12 +5,13 @@ A negation is pushed down to the facts, so `allOf`, `anyOf` and `not` never make
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 from minigen.core.interned import Interned
-from minigen.core.memo import cache_budget, tabled
+from minigen.core.memo import cache_budget, memo
 
-PART_FUEL = 100  # formulas are mostly taken apart and found again, which makes no new table entry but takes time
+PART_WORK = 100  # formulas are mostly taken apart and found again, which makes no new table entry but takes time
 
 T = TypeVar("T")
 
@@ -40,11 +41,11 @@ class Some(Formula):
         self.parts, self.at_end = parts, any(part.at_end for part in parts)
 
 
+@dataclass(eq=False)
 class Constants(Fact):
     """A string, a number or a boolean is one of these. Such lists merge, so that a long `enum` is one fact."""
 
-    def __init__(self, texts: frozenset[str]) -> None:
-        self.texts = texts
+    texts: frozenset[str]
 
 
 class Unknown(Fact):
@@ -92,11 +93,11 @@ def or_(*formulas: Formula) -> Formula:
 
 
 def _has_opposites(parts: dict[Formula, None]) -> bool:
-    cache_budget.spend(PART_FUEL * len(parts))
+    cache_budget.spend(PART_WORK * len(parts))
     return any(part.fact in parts for part in parts if isinstance(part, Not))
 
 
-@tabled
+@memo
 def not_(formula: Formula) -> Formula:
     if isinstance(formula, All):
         return or_(*map(not_, formula.parts))
@@ -112,7 +113,7 @@ def signed(formula: Formula, holds: bool) -> Formula:
     return formula if holds else not_(formula)
 
 
-@tabled
+@memo
 def facts(formula: Formula) -> tuple[tuple[Fact, bool], ...]:
     """Each fact in a formula, in order, with whether it is to hold."""
     if isinstance(formula, All | Some):
@@ -142,17 +143,17 @@ def fold(
             return of_fact(part.fact, False)
         assert isinstance(part, All | Some)
         if part not in done:
-            cache_budget.spend(PART_FUEL * len(part.parts))
+            cache_budget.spend(PART_WORK * len(part.parts))
             done[part] = (of_all if isinstance(part, All) else of_some)(*map(visit, part.parts))
         return done[part]
 
     return visit(formula)
 
 
-def without_doubts(formula: Formula) -> Formula:
+def without_unknowns(formula: Formula) -> Formula:
     return rewrite(formula, lambda fact, _: FALSE if fact is UNKNOWN else None)
 
 
-def subsets(parts: Collection[T]) -> Iterator[tuple[T, ...]]:
+def power_set(parts: Collection[T]) -> Iterator[tuple[T, ...]]:
     """The smallest first: (), (a,), (b,), (a, b)."""
     return (chosen for size in range(len(parts) + 1) for chosen in itertools.combinations(parts, size))

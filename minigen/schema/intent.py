@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from minigen.core.errors import ConstraintError
+from minigen.core.load import Json
 from minigen.schema.formats import FORMATS
 
 KEYWORDS_ABOUT = {
@@ -35,7 +36,7 @@ class Intent(NamedTuple):
 NO_INTENT = Intent()
 
 
-def spoken_of(schema: dict[str, Any]) -> Intent:
+def spoken_of(schema: Json) -> Intent:
     keywords = [keyword for keyword in schema if keyword != "format" or schema["format"] in FORMATS]
     return Intent(frozenset(KIND_OF[keyword] for keyword in keywords if keyword in KIND_OF))
 

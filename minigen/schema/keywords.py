@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from minigen.automata.completions import ANY_BYTES, DEAD
+from minigen.automata.completions import ANY_BYTES, NO_MATCH
 from minigen.automata.encoding import Encoding
 from minigen.automata.pattern import Approximation, parse_ecma
 from minigen.core.errors import ConstraintError
@@ -53,7 +53,7 @@ class SchemaReader:
         self.unique_at: list[Place] = []
         self.subschemas: dict[str, tuple[Place, Subschema]] = {}
         self._waiting: list[Place] = []
-        self._reading: list[str] = []
+        self._in_progress: list[str] = []
         self._done: set[str] = set()
 
     def read(self) -> Formula:
@@ -81,15 +81,15 @@ class SchemaReader:
         if not isinstance(subschema, Subschema):
             return EVERYTHING if subschema is TRUE else {}
         if place.pointer not in self._done:
-            if place.pointer in self._reading:
+            if place.pointer in self._in_progress:
                 raise place.error("$ref leads back to the same schema for the same value")
-            if len(self._reading) == MAX_LOGIC_DEPTH:
+            if len(self._in_progress) == MAX_LOGIC_DEPTH:
                 raise place.error(f"$ref, allOf and the like nest more than {MAX_LOGIC_DEPTH} deep")
-            self._reading.append(place.pointer)
+            self._in_progress.append(place.pointer)
             subschema.formulas = self._read_keywords(place)
             if not self.literally:
                 self._read_intent(place, subschema)
-            self._done.add(self._reading.pop())
+            self._done.add(self._in_progress.pop())
         return subschema.formulas
 
     def _read_keywords(self, schema: Place) -> Formulas:
@@ -160,7 +160,7 @@ class SchemaReader:
 
     def reference(self, place: Place, _: Place) -> Formulas:
         _expect(place, str, "$ref must be a string")
-        for pointer in self._reading:
+        for pointer in self._in_progress:
             self.subschemas[pointer][1].has_ref = True
         return self.now(self.document.resolve(place))
 
@@ -203,7 +203,7 @@ class SchemaReader:
         if "pattern" in schema.value:
             pattern = self.document.child(schema, "pattern")
             both = string_term(and_(Format(place.value), self.pattern(pattern.value, pattern)))
-            if ANY_BYTES.inside[Encoding.JSON].search(both) == DEAD:
+            if ANY_BYTES.inside[Encoding.JSON].search(both) == NO_MATCH:
                 return EVERYTHING
         return _only("string", Format(place.value))
 

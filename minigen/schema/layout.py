@@ -16,8 +16,8 @@ from minigen.automata.completions import ANY_BYTES
 from minigen.automata.encoding import Encoding
 from minigen.core.interned import Interned
 from minigen.core.memo import memo
-from minigen.core.terms import follow
-from minigen.schema.branches import Firm, branches_of, without_hopeless_options, without_settled_rivals
+from minigen.core.terms import derive_all
+from minigen.schema.branches import Unconditional, branches_of, without_needless_exclusions
 from minigen.schema.formulas import (
     FALSE,
     TRUE,
@@ -32,8 +32,8 @@ from minigen.schema.formulas import (
     facts,
     not_,
     or_,
+    power_set,
     rewrite,
-    subsets,
 )
 from minigen.schema.logic import MAX_OUTCOMES, AtLeast, Case, Declares, Key, Member, Pattern, keys_in, outcomes, view
 from minigen.schema.strings import string_term
@@ -61,11 +61,11 @@ class Layout(metaclass=Interned):
         self.keys, self.free_keys = keys, free_keys
         self.position_of = {key: position for position, key in enumerate([*keys, None])}
         self.others, self.everything = 1 << len(keys), (2 << len(keys)) - 1
-        self.firm = Firm(rules)
-        self.required, self.ordered = self.bits(self.firm.required), self.bits(ordered)
+        self.unconditional = Unconditional(rules)
+        self.required, self.ordered = self.bits(self.unconditional.required), self.bits(ordered)
         self.declared = self.bits(keys[:declared]) | self.others
 
-        compound = [rule for rule in conjuncts(rules) if not isinstance(rule, Member)]  # `firm` has the rest
+        compound = [rule for rule in conjuncts(rules) if not isinstance(rule, Member)]  # `unconditional` has the rest
         counts = [(fact, holds) for rule in compound for fact, holds in facts(rule) if isinstance(fact, AtLeast)]
         self.key_tests = tuple({fact.keys: None for fact, _ in counts if fact.keys is not TRUE})
         self.wants_members = any(holds for _, holds in counts)
@@ -144,12 +144,12 @@ class Layout(metaclass=Interned):
 
         So each set of verdicts gives its own cases, and a member must belong to one case of each.
         """
-        start = Case(self.firm.named.get(key, TRUE), rules)
+        start = Case(self.unconditional.named.get(key, TRUE), rules)
         passed = frozenset(test for test in self.key_tests if _passes(key, test))
         disputed = [test for test in self.key_tests if test not in passed and not _passes(key, not_(test))]
         if start.value is FALSE or len(disputed) > MAX_DISPUTED_TESTS:
             return []
-        verdicts = (passed.union(also_passed) for also_passed in subsets(disputed))
+        verdicts = (passed.union(also_passed) for also_passed in power_set(disputed))
         return functools.reduce(_in_both, [outcomes(start, key, fits, self._needs_disjoint_cases) for fits in verdicts])
 
     @functools.cached_property
@@ -231,7 +231,7 @@ def _in_both(ours: list[Case], theirs: list[Case]) -> list[Case]:
 
 
 def _passes(key: Key, test: Formula) -> bool:
-    return follow(string_term(view(test, "string")), map(ord, str(key))).nullable
+    return derive_all(string_term(view(test, "string")), map(ord, str(key))).nullable
 
 
 def _named_in(rules: Formula) -> dict[Key, None]:
@@ -256,12 +256,12 @@ def object_layouts(formula: Formula, extra_keys: bool, any_order: bool) -> list[
     for branch in branches_of(formula):
         declared = _declared(fact for fact, _ in facts(branch))
         properties, required = declared.get("properties", []), declared.get("required", [])
-        rules = without_settled_rivals(rewrite(branch, _only_rules))
+        rules = without_needless_exclusions(rewrite(branch, _only_rules))
         own: dict[Key, None] = dict.fromkeys([*properties, *required, *declared.get("dependencies", ())])
         keys = tuple(own | _named_in(rules))
-        if (rules := without_hopeless_options(rules)) is FALSE:
+        if rules is FALSE:
             continue
-        ordered = frozenset(Firm(rules).required.intersection(required) - optional)
+        ordered = frozenset(Unconditional(rules).required.intersection(required) - optional)
         if any_order and len(ordered) <= MAX_UNORDERED_KEYS:
             ordered = frozenset()
         if extra_keys or "additionalProperties" in declared or declared.keys() <= {"required", "dependencies"}:
@@ -287,17 +287,17 @@ def _only_rules(fact: Fact, _: bool) -> Formula | None:
     return FALSE if fact is UNKNOWN else None
 
 
-def demanded(rules: Formula) -> int:
+def min_members(rules: Formula) -> int:
     """How many more members there must be, as far as that is plain."""
     return max((rule.count for rule in conjuncts(rules) if isinstance(rule, AtLeast)), default=0)
 
 
 def wants_only_more(rules: Formula) -> bool:
-    """Whether `demanded` members, each as good as the next one, would meet the rules."""
+    """Whether `min_members` members, each as good as the next one, would meet the rules."""
     most = math.inf
     for rule in conjuncts(rules):
         if isinstance(rule, Some | Member) or (isinstance(rule, AtLeast) and not rule.counts_all):
             return False
         if isinstance(rule, Not) and isinstance(rule.fact, AtLeast) and rule.fact.count > 1:
             most = min(most, rule.fact.count - 1)
-    return 1 < demanded(rules) <= most
+    return 1 < min_members(rules) <= most

@@ -4,13 +4,14 @@ A formula is exact. Only later is each fact, negated or not, narrowed to the tex
 negation never lets an invalid text in.
 
 Arrays and objects share two facts, `Member` and `AtLeast`. `outcomes` takes a formula's derivative by a member, just
-as `derive` takes a pattern's by a character. It touches only the rules that speak of that member, and settles what
+as `derive` takes a pattern's by a character. It touches only the rules that speak of that member, and decides what
 they say of it for good, so independent rules cost their sum.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from minigen.core.memo import memo, tabled
+from minigen.core.memo import memo
 from minigen.schema.formulas import (
     FALSE,
     TRUE,
@@ -42,18 +43,19 @@ class Subschema(Fact):
         self.has_ref = False
 
 
+@dataclass(eq=False)
 class Pattern(Fact):
     """A regular expression is found in a string, or in a number's text."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    source: str
 
 
+@dataclass(eq=False)
 class Declares(Fact):
     """Always true. It carries the keys that `keyword` names, in order, and vanishes under negation."""
 
-    def __init__(self, keyword: str, keys: tuple[str, ...]) -> None:
-        self.keyword, self.keys = keyword, keys
+    keyword: str
+    keys: tuple[str, ...]
 
     def opposite(self) -> Formula:
         return FALSE
@@ -117,7 +119,7 @@ def view(schema: Formula, kind: str) -> Formula:
     return rewrite(schema, lambda fact, holds: signed(view(fact, kind), holds) if isinstance(fact, Subschema) else None)
 
 
-@tabled
+@memo
 def is_void(schema: Formula) -> bool:
     """Whether it is plain, without a search, that no value fits."""
     return all(_is_contradiction(view(schema, kind)) for kind in TYPES)
@@ -140,7 +142,7 @@ class Case(NamedTuple):
     rest: Formula
 
 
-@tabled
+@memo
 def keys_in(formula: Formula) -> frozenset[Key]:
     """The keys that a formula speaks of. None among them means that it may speak of any."""
     return frozenset(fact.key if isinstance(fact, Member) else None for fact, _ in facts(formula))
@@ -182,9 +184,14 @@ def _unsigned(schema: Formula) -> Formula:
 
 @memo
 def _split(case: Case, schema: Formula, uses: tuple[Use, ...], disjoint: bool) -> list[Case]:
-    """The cases in which the member does and does not fit `schema`, the one that asks less of it first."""
-    if_fits, if_fails = _settled(case.rest, schema, uses), _settled(case.rest, not_(schema), uses)
-    if schema is TRUE or if_fits is if_fails:
+    """The cases in which the member does and does not fit `schema`, the one that asks less of it first.
+
+    Under "at least one item is 0", an item that fits leaves no rule, and one that fails leaves the rule as it was. To
+    fail is never an advantage there. So the second case need not demand "not 0": a 0 that is written under it merely
+    goes uncounted. That spares a negation, which would narrow what can be generated.
+    """
+    if_fits, if_fails = _after_member(case.rest, schema, uses), _after_member(case.rest, not_(schema), uses)
+    if schema is TRUE or if_fits is if_fails:  # the test makes no difference
         return [Case(case.value, if_fits)] if if_fits is not FALSE else []
     fitting, failing = Case(and_(case.value, schema), if_fits), Case(and_(case.value, not_(schema)), if_fails)
     sides = [side for side in (fitting, failing) if side.rest is not FALSE]
@@ -192,19 +199,21 @@ def _split(case: Case, schema: Formula, uses: tuple[Use, ...], disjoint: bool) -
         sides = [side for side in sides if not is_void(side.value)]
     if disjoint and is_scalar(case.value):
         return sides
-    # A side helps if it gives some fact the truth that the rules want. One that only does harm need not be enforced:
-    # any value may be treated as if it were on that side.
-    helpful = {fitting if (fact.schema is schema) == holds else failing for fact, holds in uses}
-    unenforced = [Case(case.value, side.rest) for side in sides if side not in helpful]
-    return unenforced + [side for side in sides if side in helpful]
+    advantages = set()
+    for fact, should_hold in uses:
+        # A fact asks its member to fit either `schema` or the negation of it.
+        for_fact, against_fact = (fitting, failing) if fact.schema is schema else (failing, fitting)
+        advantages.add(for_fact if should_hold else against_fact)
+    unenforced = [Case(case.value, side.rest) for side in sides if side not in advantages]
+    return unenforced + [side for side in sides if side in advantages]
 
 
-def _settled(rules: Formula, known: Formula, uses: tuple[Use, ...]) -> Formula:
-    """The rules after a member that fits `known`."""
+def _after_member(rules: Formula, known: Formula, uses: tuple[Use, ...]) -> Formula:
+    """The rules after a member that fits `known`. A `Member` becomes true or false, and an `AtLeast` counts down."""
     verdicts: dict[Fact, Formula] = {}
     for fact, _ in uses:
         if isinstance(fact, Member):
-            verdicts[fact] = signed(TRUE, fact.schema is known)
+            verdicts[fact] = TRUE if fact.schema is known else FALSE
         elif fact.schema is known:
             verdicts[fact] = fact.one_fewer()
     return rewrite(rules, lambda fact, holds: signed(verdicts[fact], holds) if fact in verdicts else None)

@@ -12,6 +12,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal
 
 from minigen.automata.boolean import all_of, negate, only_listed
@@ -29,8 +30,8 @@ from minigen.schema.formulas import (
     conjuncts,
     facts,
     fold,
+    power_set,
     rewrite,
-    subsets,
 )
 from minigen.schema.logic import Pattern
 from minigen.schema.ranges import all_encodings, between, beyond
@@ -47,16 +48,17 @@ WHOLE = parse_python(r"-?\d+")
 SURVIVES_ROUNDING = parse_python(r"-?(\d+|0\.0*\d{1,15}|[\d.]{1,16})")
 
 
+@dataclass(eq=False)
 class Above(Fact):
     """The fact x >= bound, or x > bound if `strict`."""
 
-    def __init__(self, bound: float, strict: bool) -> None:
-        self.bound, self.strict = bound, strict
+    bound: float
+    strict: bool
 
 
+@dataclass(eq=False)
 class MultipleOf(Fact):
-    def __init__(self, factor: Decimal) -> None:
-        self.factor = factor
+    factor: Decimal
 
 
 class Integer(Fact):
@@ -124,9 +126,9 @@ def _without_exponent(formula: Formula, distinct: bool) -> Term:
     if not is_large(common_multiple([fact.factor for fact, holds in divisors if holds])):
         return all_of(syntax, fold(formula, _narrow, all_of, any_of))
     # Too many remainders to search. Split by which factors divide the number, and leave each case to arithmetic.
-    demanded = [fact for fact in conjuncts(formula) if isinstance(fact, MultipleOf)]
-    undecided = dict.fromkeys(fact for fact, _ in divisors if fact not in demanded)
-    cases = ([*demanded, *chosen] for chosen in itertools.islice(subsets(undecided), MAX_DIVISOR_CASES))
+    required = [fact for fact in conjuncts(formula) if isinstance(fact, MultipleOf)]
+    optional = dict.fromkeys(fact for fact, _ in divisors if fact not in required)
+    cases = ([*required, *chosen] for chosen in itertools.islice(power_set(optional), MAX_DIVISOR_CASES))
     return any_of(*(_divided_by(case, formula, syntax) for case in cases))
 
 

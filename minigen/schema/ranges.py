@@ -4,6 +4,7 @@ They leave the number's syntax to another term. Each has a few states for each d
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal
 
 from minigen.automata.boolean import all_of, negate
@@ -21,11 +22,11 @@ ANY_ZERO = parse_python(r"0(\.0+)?([eE][-+]?\d{1,3})?")
 SMALLEST = Decimal("1e-999")  # above zero
 
 
+@dataclass(eq=False)
 class NotBefore(Term):
     """Texts that do not sort before `text`. With the points lined up, that is how numbers compare."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    text: str
 
     def step(self, symbol: int) -> Term:
         if symbol != ord(self.text[0]):

@@ -38,7 +38,9 @@ def url(schemes: list[str] | None, needs_host: bool | None) -> str:
 def time(zone_constraint: str | int | None) -> str:
     """The constraint is Pydantic's: "naive", "aware", an offset, or None if a zone may be there or not."""
     local, zone = rf"{CLOCK}(:[0-5]\d{_FRACTION})?", r"([Zz]|[-+]([01]\d|2[0-3]):?[0-5]\d)"
-    return {None: f"{local}{zone}?", "naive": local}.get(zone_constraint, local + zone)
+    if zone_constraint is None:
+        return f"{local}{zone}?"
+    return local if zone_constraint == "naive" else local + zone
 
 
 def datetime(zone_constraint: str | int | None, is_strict: bool | None) -> str:

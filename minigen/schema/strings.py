@@ -1,10 +1,11 @@
 """From a formula about strings to a term over their characters."""
 
 import functools
+from dataclasses import dataclass
 
 from minigen.automata.boolean import all_of, length, negate, only_listed
 from minigen.automata.pattern import Approximation, parse_ecma, parse_python
-from minigen.core.memo import tabled
+from minigen.core.memo import memo
 from minigen.core.terms import EMPTY, Term, any_of, literals
 from minigen.schema.formats import FORMATS
 from minigen.schema.formulas import Constants, Fact, Formula, fold
@@ -12,24 +13,24 @@ from minigen.schema.logic import Pattern, view
 from minigen.schema.numbers import number_term
 
 
+@dataclass(eq=False)
 class MinLength(Fact):
-    def __init__(self, count: int) -> None:
-        self.count = count
+    count: int
 
 
+@dataclass(eq=False)
 class Format(Fact):
-    def __init__(self, name: str) -> None:
-        self.name = name
+    name: str
 
 
+@dataclass(eq=False)
 class Numeral(Fact):
     """The string spells a number that fits `schema`, as a `Decimal` or a key of a `dict[int, ...]` does."""
 
-    def __init__(self, schema: Formula) -> None:
-        self.schema = schema
+    schema: Formula
 
 
-@tabled
+@memo
 def string_term(formula: Formula) -> Term:
     """The strings that satisfy a formula under every validator's reading."""
     return only_listed(fold(formula, _narrow, all_of, any_of))

@@ -1,8 +1,11 @@
 """Values that must not repeat: the keys of an object, and items under `uniqueItems`.
 
 No regular expression can say that, so `Distinct` carries what has been written. While a value is being written it
-follows `taken`, the encodings of the earlier values, and it dies if it ends on one of them. Its masks are those of
-any value, less the few tokens that run along a taken one.
+follows `seen`, the encodings of the earlier values, and it dies if it ends on one of them. After `["ab", "a`, the
+value is "the rest of any string" and `seen` is `b"`.
+
+Every value makes new states, so none of them is walked. A mask is that of any value, which is known, less the few
+tokens that run along a seen one. A token's cost grows with the length of its value, and not with the number of values.
 """
 
 import heapq
@@ -10,9 +13,10 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from minigen.automata.completions import DEAD, FILLER_ORDER, FILLER_RANK, Completer, Failure, Found, Search
+from minigen.automata.completions import FILLER_ORDER, FILLER_RANK, NO_MATCH, Completer, Failure, Found, Search
 from minigen.automata.encoding import QUOTE, Encoding, canonical_bytes, encoded
 from minigen.automata.lazy import Lazy
 from minigen.automata.limits import PastLimit
@@ -20,7 +24,6 @@ from minigen.automata.texts import Text, join, text_of
 from minigen.core import charset
 from minigen.core.charset import Charset
 from minigen.core.dfa import byte_classes
-from minigen.core.interned import Interned
 from minigen.core.memo import memo
 from minigen.core.terms import (
     EMPTY,
@@ -31,25 +34,24 @@ from minigen.core.terms import (
     cat,
     chars,
     derive,
+    derive_all,
     exactly,
     first_sets,
-    follow,
     literals,
     repeat,
 )
 from minigen.masks.trie import Trie, first_bytes
 from minigen.masks.walks import Stateful, Walker
-from minigen.schema.formulas import FALSE, TRUE, Fact, Formula, and_, facts, not_, rewrite
+from minigen.schema.formulas import FALSE, TRUE, Fact, Formula, and_, facts, not_, rewrite, signed
 from minigen.schema.logic import at_least
 from minigen.schema.numbers import canonical
 from minigen.schema.ranges import all_encodings
 
-MAX_DISTINCT_VALUES = 256  # that a schema demands; each of them is weighed against all the others
+MAX_DISTINCT_VALUES = 256  # that a schema requires; each of them is weighed against all the others
 MAX_UNIQUE_DEPTH = 16  # unique arrays nested deeper than this hold one item at most
 MAX_SEARCH_STEPS = 12_000
 SHORTEST_FIRST = 32  # steps of a search, which then goes depth first, or it would visit each of 1, 2, 3 and so on
-SPARE = 4  # values, for the few that one token may write
-CHUNK_BYTES = 64
+MARGIN = 4  # unused values beyond those that are needed, for the few that one token may write
 
 SPACES = repeat(chars(charset.of(" \n\t")))
 COMMA = cat(SPACES, exactly(b","), SPACES)
@@ -65,150 +67,143 @@ UNIQUE = Unique()
 
 
 def array_kinds(formula: Formula, unique_depth: int) -> Iterator[tuple[Formula, bool]]:
-    """The rules for arrays whose items may repeat, and for unique ones. No duplicate is ever demanded."""
+    """The rules for arrays whose items may repeat, and for unique ones. No duplicate is ever required."""
     yield rewrite(formula, lambda fact, _: FALSE if fact is UNIQUE else None), False
     if (UNIQUE, True) in facts(formula):
-        rules = rewrite(formula, lambda fact, holds: (TRUE if holds else FALSE) if fact is UNIQUE else None)
+        rules = rewrite(formula, lambda fact, holds: signed(TRUE, holds) if fact is UNIQUE else None)
         yield (rules, True) if unique_depth < MAX_UNIQUE_DEPTH else (and_(rules, not_(at_least(2))), False)
 
 
-def check_demand(count: int) -> None:
+def check_distinct_count(count: int) -> None:
     if count > MAX_DISTINCT_VALUES:
         raise PastLimit(f"{MAX_DISTINCT_VALUES} distinct keys or items that must be there")
 
 
-class Demand(NamedTuple):
-    """All that a container still needs: so many matches of `value` outside `taken`, and its punctuation."""
+class RequiredValues(NamedTuple):
+    """All that a container still needs: so many matches of `value` outside `seen`, and its punctuation."""
 
-    values: int
+    count: int  # type: ignore[assignment]
     value: Term
-    taken: Term
+    seen: Term
     between: Term
     end: Term
 
 
-class Sequel(Protocol):
+class Continuation(Protocol):
     """What comes after a distinct value, up to the end of its array or object."""
 
     is_key: bool
-    is_boundless: bool  # any key will do, so no later one can depend on this one being free
-    taken: Term  # the encodings of the values before this one
+    allows_any_key: bool  # any key will do, so no later one can depend on this one being unused
+    seen: Term  # the encodings of the values before this one
 
-    def given(self, taken: Term) -> Term:
-        """The rest, with these values taken."""
+    def given(self, seen: Term) -> Term:
+        """The rest, with these values seen."""
 
-    def demand(self) -> Demand | None: ...
-
-
-class Written(metaclass=Interned):
-    """A text in chunks, so that adding a byte does not copy it all."""
-
-    def __init__(self, earlier: "Written | None", last: bytes) -> None:
-        self.earlier, self.last = earlier, last
-
-    def text(self) -> bytes:
-        chunks, written = [self.last], self
-        while written.earlier:
-            written = written.earlier
-            chunks.append(written.last)
-        return b"".join(reversed(chunks))
+    def required_values(self) -> RequiredValues | None: ...
 
 
 class Distinct(Stateful):
-    """The rest of a `value` that is not `taken`, and then its sequel. Its start is `earlier` and then `last`."""
+    """The rest of a `value` that is not `seen`, and then its continuation. So far the value reads `text`."""
 
-    def __init__(self, value: Term, taken: Term, earlier: Written | None, last: bytes, sequel: Sequel) -> None:
-        self.value, self.taken, self.earlier, self.last, self.sequel = value, taken, earlier, last, sequel
+    def __init__(self, value: Term, seen: Term, text: bytes, continuation: Continuation) -> None:
+        self.value, self.seen, self.text, self.continuation = value, seen, text, continuation
         self.min_length = value.min_length + 1
 
     def step(self, symbol: int) -> Term:
-        value, taken, byte = derive(self.value, symbol), derive(self.taken, symbol), bytes([symbol])
-        if value is EMPTY or (value is EPSILON and taken.nullable):
+        value, seen, byte = derive(self.value, symbol), derive(self.seen, symbol), bytes([symbol])
+        if value is EMPTY or (value is EPSILON and seen.nullable):
             longer = EMPTY
         elif value is EPSILON:
             longer = self._after(byte)
-        elif len(self.last) < CHUNK_BYTES:
-            longer = Distinct(value, taken, self.earlier, self.last + byte, self.sequel)
         else:
-            longer = Distinct(value, taken, Written(self.earlier, self.last), byte, self.sequel)
+            longer = Distinct(value, seen, self.text + byte, self.continuation)
         may_end_here = self.value.nullable and symbol in b",] \n"
         return any_of(longer, derive(self._ended(), symbol)) if may_end_here else longer
 
     def first_sets(self) -> Iterable[Charset]:
-        return first_sets(self.value) | first_sets(self.taken) | first_sets(self._ended())
+        return first_sets(self.value) | first_sets(self.seen) | first_sets(self._ended())
 
     def __str__(self) -> str:
-        return f"<new>{self.relaxed()}"
-
-    def _text(self) -> bytes:
-        return (self.earlier.text() if self.earlier else b"") + self.last
+        return f"<new>{self.superset()}"
 
     def _ended(self) -> Term:
         """What follows if the value ends here, as a number may at any digit."""
-        return self._after(b"") if self.value.nullable and not self.taken.nullable else EMPTY
+        return self._after(b"") if self.value.nullable and not self.seen.nullable else EMPTY
 
     def _after(self, more: bytes) -> Term:
-        text = self._text() + more
-        return self.sequel.given(either(self.sequel.taken, _encodings(text, self.sequel.is_key)))
+        """What follows if the value ends with these bytes."""
+        return self.continuation.given(
+            either(self.continuation.seen, _encodings(self.text + more, self.continuation.is_key))
+        )
 
     def _rest(self) -> Term:
-        """What follows, as if this value were still free to use."""
-        return self.sequel.given(self.sequel.taken)
-
-    def _among(self, values: Term) -> Term:
-        return EMPTY if values is EMPTY else follow(values, self._text())
+        """What follows, as if this value had not been seen."""
+        return self.continuation.given(self.continuation.seen)
 
     def search(self, completer: Completer) -> Search:
         """Finish the container first, then pick a value that neither the earlier nor those later ones use."""
-        if not self.last and (demand := self.sequel.demand()) and (filled := self._fill(demand, completer)):
+        if (
+            not self.text
+            and (required := self.continuation.required_values())
+            and (filled := self._fill(required, completer))
+        ):
             return filled
         rest = yield self._rest()
         if isinstance(rest, Failure):
             return rest
-        later = self._among(_values_in(rest.text(), self.sequel.is_key))
-        value = _match_except(self.value, either(self.taken, later), completer)
+        later = derive_all(_values_in(rest.text(), self.continuation.is_key), self.text)
+        value = _match_except(self.value, either(self.seen, later), completer)
         if isinstance(value, Failure) and later is not EMPTY:
-            value = _match_except(self.value, self.taken, completer)
+            value = _match_except(self.value, self.seen, completer)
             if isinstance(value, Text):
                 rest = yield self._after(value.text())
         if isinstance(value, Failure):
             return value
         return rest if isinstance(rest, Failure) else join(value, rest)
 
-    def _fill(self, demand: Demand, completer: Completer) -> Text | None:
+    def _fill(self, required: RequiredValues, completer: Completer) -> Text | None:
         """Take all of a run's values from one list, which spares a search for each."""
-        between, end = completer.of(demand.between), completer.of(demand.end)
-        free = _spare_values(demand, self.sequel.is_key, completer)[: demand.values]
-        if not between or not end or len(free) < demand.values:
+        between, end = completer.of(required.between), completer.of(required.end)
+        unused = _unused_values(required, self.continuation.is_key, completer)[: required.count]
+        if not between or not end or len(unused) < required.count:
             return None
-        return join(text_of(between.text().join(free)), end)
+        return join(text_of(between.text().join(unused)), end)
 
-    def relaxed(self) -> Term:
+    def superset(self) -> Term:
         return cat(self.value, self._rest())
 
-    def tokens_to_recheck(self, walker: Walker, trie: Trie, for_budget: bool) -> frozenset[int]:
-        """The tokens that write a value that is taken, or one that is needed later."""
-        sequel = self.sequel
-        if not for_budget and (sequel.is_boundless or self._has_values_to_spare(walker.completer)):
-            # No later value can depend on this one being free, unless the same token goes on to write it.
-            going_on = [_reaching_another(node, sequel.is_key) for node in _exits(self.value, walker, trie)]
-            return _tokens_along(self.value, self.taken, trie, False, walker.completer).union(*going_on)
-        needed = _values_needed(self.value, self._rest(), sequel.is_key, walker, trie)
-        return _tokens_along(self.value, either(self.taken, self._among(needed)), trie, for_budget, walker.completer)
+    def context_dependent_tokens(self, walker: Walker, trie: Trie, for_budget: bool) -> frozenset[int]:
+        """The superset forgets two things, and so there are two ways in which it can be wrong about a token.
 
-    def _has_values_to_spare(self, completer: Completer) -> bool:
-        demand = self.sequel.demand()
-        return bool(demand and len(_spare_values(demand, self.sequel.is_key, completer)) > demand.values + SPARE)
+        1. This value must differ from the earlier ones. That can matter only to a token that runs along one of those.
+        2. The later values must differ from this one. If more values are unused than the container still needs, that
+           can matter only to a token that itself goes on into the next value. If values are scarce, or a budget
+           counts on the known completion, it matters to a token that runs along a value in that completion.
+
+        Any other token leaves a value that is unlike all of those, so the superset's completion is still a true one.
+        """
+        is_key, completer = self.continuation.is_key, walker.completer
+        if not for_budget and (self.continuation.allows_any_key or self._has_unused_values(completer)):
+            into_the_next = [_reaching_another(node, is_key) for node in _leftovers(self.value, walker, trie)]
+            return _tokens_along(self.value, self.seen, trie, False, completer).union(*into_the_next)
+        later = derive_all(_values_needed(self.value, self._rest(), is_key, walker, trie), self.text)
+        return _tokens_along(self.value, either(self.seen, later), trie, for_budget, completer)
+
+    def _has_unused_values(self, completer: Completer) -> bool:
+        required = self.continuation.required_values()
+        return bool(
+            required and len(_unused_values(required, self.continuation.is_key, completer)) > required.count + MARGIN
+        )
 
 
-def distinct(value: Term, taken: Term, sequel: Sequel) -> Term:
-    return EMPTY if value is EMPTY else Distinct(value, taken, None, b"", sequel)
+def distinct(value: Term, seen: Term, continuation: Continuation) -> Term:
+    return EMPTY if value is EMPTY else Distinct(value, seen, b"", continuation)
 
 
-# The values that are taken
+# The values that have been seen
 
 
-class Taken(Term):
+class Seen(Term):
     """The `older` values and the `newest`, as a trie whose nodes are opened when they are first visited.
 
     Opening one starts from the last older node that is open, so its cost does not grow with the number of values.
@@ -229,11 +224,11 @@ class Taken(Term):
         if self._children is None:
             values: list[Term] = []
             node: Term = self
-            while isinstance(node, Taken) and node._children is None:
+            while isinstance(node, Seen) and node._children is None:
                 values.append(node.newest)
                 node = node.older
-            children = dict(node._opened()) if isinstance(node, Taken) else {}
-            for value in reversed(values if isinstance(node, Taken) else [*values, node]):
+            children = dict(node._opened()) if isinstance(node, Seen) else {}
+            for value in reversed(values if isinstance(node, Seen) else [*values, node]):
                 for byte in first_bytes(value):
                     children[byte] = either(children.get(byte, EMPTY), derive(value, byte))
             self._children = children
@@ -243,7 +238,7 @@ class Taken(Term):
 def either(older: Term, newest: Term) -> Term:
     if older is EMPTY or newest is EMPTY or older is newest:
         return older if newest is EMPTY else newest
-    return Taken(older, newest)
+    return Seen(older, newest)
 
 
 def _encodings(text: bytes, is_key: bool) -> Term:
@@ -270,11 +265,11 @@ def key_bytes(key: str) -> bytes:
     return canonical_bytes(key, Encoding.JSON) + b'"'
 
 
+@dataclass(eq=False)
 class Equal(Lazy):
     """Every text that can be generated for the same value as `text`, whatever its spacing, escapes or key order."""
 
-    def __init__(self, text: bytes) -> None:
-        self.text = text
+    text: bytes
 
     def expand(self) -> Term:
         match value := json.loads(self.text):
@@ -311,42 +306,44 @@ def _equal(value: Any) -> Term:
     return Equal(json.dumps(value).encode())
 
 
-# Finding values that are free
+# Finding values that are unused
 
 
-def _match_except(value: Term, taken: Term, completer: Completer) -> Found:
-    """A short match of `value` outside `taken`: leave the taken texts as cheaply as possible."""
+def _match_except(value: Term, seen: Term, completer: Completer) -> Found:
+    """A short match of `value` outside `seen`: leave the seen texts as cheaply as possible."""
     if isinstance(completion := completer.search(value), Failure):
         return completion
-    queue = [(completion.size, b"", completion, value, taken)]
+    queue = [(completion.size, b"", completion, value, seen)]
     visited: set[tuple[Term, Term]] = set()
     while queue:
-        _, path, completion, value, taken = heapq.heappop(queue)
-        if (value, taken) in visited:
+        _, path, completion, value, seen = heapq.heappop(queue)
+        if (value, seen) in visited:
             continue
-        if taken is EMPTY or not follow(taken, completion.text()).nullable:
+        if seen is EMPTY or not derive_all(seen, completion.text()).nullable:
             return join(text_of(path), completion)
-        visited.add((value, taken))
+        visited.add((value, seen))
         if len(visited) > MAX_SEARCH_STEPS:
             return Failure(f"{MAX_SEARCH_STEPS} states for one distinct value")
-        for symbols in byte_classes(first_sets(value) | first_sets(taken)):
+        for symbols in byte_classes(first_sets(value) | first_sets(seen)):
             byte = completer.of(Chars(symbols))
             if byte and (rest := completer.of(after := derive(value, byte.data[0]))):
                 rank = len(path) + 1 + rest.size if len(visited) < SHORTEST_FIRST else -len(path)
-                heapq.heappush(queue, (rank, path + byte.data, rest, after, derive(taken, byte.data[0])))
-    return DEAD
+                heapq.heappush(queue, (rank, path + byte.data, rest, after, derive(seen, byte.data[0])))
+    return NO_MATCH
 
 
 @memo
-def _spare_values(demand: Demand, are_keys: bool, completer: Completer) -> list[bytes]:
-    """Some short values for a demand that are not taken, and if there are enough, a few more than it needs."""
-    wanted = demand.values + SPARE + 1
+def _unused_values(required: RequiredValues, are_keys: bool, completer: Completer) -> list[bytes]:
+    """Some short values for a container that are not seen, and if there are enough, a few more than it needs."""
+    wanted = required.count + MARGIN + 1
     count = 1 << wanted.bit_length()  # rounded up, so that one list serves many
     while True:
-        known = _short_values(demand.value, are_keys, count, completer)
-        free = list(itertools.islice((text for text in known if not follow(demand.taken, text).nullable), wanted))
-        if len(free) == wanted or len(known) < count:
-            return free
+        known = _short_values(required.value, are_keys, count, completer)
+        unused = list(
+            itertools.islice((text for text in known if not derive_all(required.seen, text).nullable), wanted)
+        )
+        if len(unused) == wanted or len(known) < count:
+            return unused
         count *= 2
 
 
@@ -354,16 +351,16 @@ def _spare_values(demand: Demand, are_keys: bool, completer: Completer) -> list[
 def _short_values(value: Term, are_keys: bool, count: int, completer: Completer) -> list[bytes]:
     """Up to `count` matches of different values, the shortest first, in plain ASCII where there is a choice."""
     found: list[bytes] = []
-    taken: Term = EMPTY
+    seen: Term = EMPTY
     queue = [(0, b"", value)]
     for _ in range(MAX_SEARCH_STEPS):
         if not queue or len(found) == count:
             break
         _, ranks, state = heapq.heappop(queue)
         text = ranks.translate(FILLER_ORDER)
-        if state.nullable and not follow(taken, text).nullable:
+        if state.nullable and not derive_all(seen, text).nullable:
             found.append(text)
-            taken = either(taken, _encodings(text, are_keys))
+            seen = either(seen, _encodings(text, are_keys))
         completion = completer.of(state)
         straight_on = next(completion.pieces())[:1] if completion else b""
         for byte in first_bytes(state) & completer.alphabet & PLAIN_BYTES.union(straight_on):
@@ -372,7 +369,7 @@ def _short_values(value: Term, are_keys: bool, count: int, completer: Completer)
     return found
 
 
-# Finding the tokens to recheck
+# Finding the context-dependent tokens
 
 
 @memo
@@ -380,7 +377,7 @@ def _values_needed(value: Term, rest: Term, are_keys: bool, walker: Walker, trie
     """The values in the known completions of the container, wherever a token that runs past `value` may stop."""
     completion = walker.completer.of(rest)
     texts = {completion.text()} if completion else set()
-    stack = [(node, rest, b"") for node in _exits(value, walker, trie)]
+    stack = [(node, rest, b"") for node in _leftovers(value, walker, trie)]
     while stack:
         node, state, text = stack.pop()
         for byte, child, target in node.steps(state):
@@ -391,35 +388,38 @@ def _values_needed(value: Term, rest: Term, are_keys: bool, walker: Walker, trie
     return any_of(*[_values_in(text, are_keys) for text in sorted(texts)])
 
 
-def _exits(value: Term, walker: Walker, trie: Trie) -> list[Trie]:
+def _leftovers(value: Term, walker: Walker, trie: Trie) -> list[Trie]:
     """The unread ends of the tokens that run past a value."""
-    exits = walker.walk(value, trie, False).exits + ((trie,) if value.nullable else ())
-    return [unread for tokens in exits if (unread := tokens.going_on_with(AFTER_VALUE))]
+    leftovers = walker.walk(value, trie, False).leftovers + ((trie,) if value.nullable else ())
+    return [unread for tokens in leftovers if (unread := tokens.going_on_with(AFTER_VALUE))]
 
 
 @memo
-def _reaching_another(exits: Trie, are_keys: bool) -> frozenset[int]:
+def _reaching_another(leftovers: Trie, are_keys: bool) -> frozenset[int]:
     """Of the tokens that run past a value, those that may start the next item, or end the next key."""
-    ids, texts = exits.tokens.ids, exits.tokens.texts
+    ids, texts = leftovers.tokens.ids, leftovers.tokens.texts
     pattern = re.compile(rb',.*".*"' if are_keys else rb",\s*\S", re.DOTALL)
-    places = ((index, depth) for start, stop, depth in exits.spans for index in range(start, stop))
+    places = ((index, depth) for start, stop, depth in leftovers.ranges for index in range(start, stop))
     return frozenset(ids[index] for index, depth in places if pattern.search(texts[index], depth))
 
 
 @memo
-def _tokens_along(value: Term, taken: Term, trie: Trie, for_budget: bool, completer: Completer) -> frozenset[int]:
-    """Those that end a taken value, or leave only taken ones. `for_budget`, also those whose shortest end is taken.
+def _tokens_along(value: Term, seen: Term, trie: Trie, for_budget: bool, completer: Completer) -> frozenset[int]:
+    """Those that end a seen value, or leave only seen ones. `for_budget`, also those whose shortest end is seen.
+
+    With "ab" seen and the text at `"a`, these are the tokens that start with `b"`. The token `b` is among them only if
+    the value cannot go on, or `for_budget`.
 
     Each node's answer is remembered, so a new value costs only the nodes on its own path.
     """
     if value is EPSILON:
-        return frozenset(trie.everything() if taken.nullable else ())
-    found = _past_a_number(trie) if taken.nullable and value.nullable else []
+        return frozenset(trie.everything() if seen.nullable else ())
+    found = _past_a_number(trie) if seen.nullable and value.nullable else []
     shortest = completer.of(value) if trie.ended else None
-    is_shortest_taken = shortest and follow(taken, shortest.text()).nullable
-    if is_shortest_taken and (for_budget or not _match_except(value, taken, completer)):
+    is_shortest_taken = shortest and derive_all(seen, shortest.text()).nullable
+    if is_shortest_taken and (for_budget or not _match_except(value, seen, completer)):
         found += trie.ended
-    steps = [(derive(value, byte), after, child) for byte, child, after in trie.steps(taken)]
+    steps = [(derive(value, byte), after, child) for byte, child, after in trie.steps(seen)]
     return frozenset(found).union(
         *[_tokens_along(*step, for_budget, completer) for step in steps if step[0] is not EMPTY]
     )

@@ -7,31 +7,32 @@ own. Expanding one costs time in the number of keys that may come next.
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigen.automata.boolean import Complement
 from minigen.automata.counts import leaves
 from minigen.automata.encoding import QUOTE, Encoding, encoded
-from minigen.automata.lazy import Hinted, Lazy
+from minigen.automata.lazy import Lazy, WithSubsets
 from minigen.automata.pattern import parse_python
 from minigen.core.interned import Interned
-from minigen.core.memo import memo, tabled
-from minigen.core.terms import EMPTY, EPSILON, Chars, Term, any_of, cat, exactly, follow, literals, repeat
+from minigen.core.memo import memo
+from minigen.core.terms import EMPTY, EPSILON, Chars, Term, any_of, cat, derive_all, exactly, literals, repeat
 from minigen.schema import intent, unique
-from minigen.schema.formulas import FALSE, TRUE, Formula, and_, conjuncts, facts, fold, without_doubts
+from minigen.schema.formulas import FALSE, TRUE, Formula, and_, conjuncts, facts, fold, without_unknowns
 from minigen.schema.layout import (
     KeyFits,
     Keys,
     Layout,
     NextKey,
     array_layout,
-    demanded,
     first_of,
     helps,
+    min_members,
     object_layouts,
     wants_only_more,
 )
-from minigen.schema.logic import TYPES, AtLeast, Case, Declares, Key, Member, Subschema, view
+from minigen.schema.logic import TYPES, Case, Key, Subschema, view
 from minigen.schema.numbers import number_term
 from minigen.schema.strings import string_term
 
@@ -82,11 +83,11 @@ def _intent_of(fact: Formula, holds: bool) -> intent.Intent:
 @memo
 def _scalars(null: Formula, boolean: Formula, number: Formula, string: Formula, is_distinct: bool) -> Term:
     text = string_term(string)
-    booleans = [word for word in ("true", "false") if follow(string_term(boolean), word.encode()).nullable]
+    booleans = [word for word in ("true", "false") if derive_all(string_term(boolean), word.encode()).nullable]
     return any_of(
         encoded(number_term(number, is_distinct), Encoding.UTF8),
         cat(QUOTE, encoded(text, Encoding.JSON_ANY_ESCAPE if _has_wide_class(text) else Encoding.JSON)),
-        literals(*booleans, *(["null"] if without_doubts(null) is TRUE else [])),
+        literals(*booleans, *(["null"] if without_unknowns(null) is TRUE else [])),
     )
 
 
@@ -113,7 +114,7 @@ class Value(Lazy):
     def expand(self) -> Term:
         inside = self.options._replace(depth=self.options.depth + 1)
         containers: list[Members] = []
-        for rules, is_unique in unique.array_kinds(without_doubts(self.array), inside.unique_depth):
+        for rules, is_unique in unique.array_kinds(without_unknowns(self.array), inside.unique_depth):
             if rules is not FALSE:
                 options = inside._replace(unique_depth=inside.unique_depth + is_unique)
                 containers.append((UniqueItems if is_unique else Items).first(array_layout(rules), options))
@@ -121,40 +122,28 @@ class Value(Lazy):
             containers.append(Properties.first(layout, inside))
         return any_of(self.scalars, *[cat(literals(each.brackets[0]), each.or_close(" ")) for each in containers])
 
-    def attempts(self) -> Iterator[Term]:
+    def subsets(self) -> Iterator[Term]:
         options = self.options
-        empty = [text for text, rules in ((b"[]", self.array), (b"{}", self.object)) if _allows_no_members(rules)]
-        if empty:  # nothing is shorter, and a layout is spared for a value that may never be written
-            yield any_of(self.scalars, exactly(*empty))
         may_recur = any(isinstance(fact, Subschema) and fact.has_ref for fact, _ in facts(self.schema))
         # A search would follow a recursive schema down to the last level, so it first looks for a shallow value.
         for levels in SHALLOW_TRIES if may_recur and options.depth >= SHALLOW_FROM_DEPTH else ():
             if options.max_depth - levels > options.depth:
                 yield value_term(self.schema, options._replace(depth=options.max_depth - levels))
-        yield from super().attempts()
-
-
-def _allows_no_members(formula: Formula) -> bool:
-    def verdict(fact: Formula, holds: bool) -> bool:
-        if isinstance(fact, Member | AtLeast):
-            return fact.at_end == holds
-        return holds and (isinstance(fact, Declares) or fact is unique.UNIQUE)
-
-    return fold(formula, verdict, lambda *parts: all(parts), lambda *parts: any(parts))
+        yield from super().subsets()
 
 
 class Members(Lazy):
     """One or more members with the keys that are `left`, and the closing bracket.
 
-    They must satisfy `rules`, and the rules that still wait in the layout. `taken` encodes what may not repeat.
+    They must satisfy `rules`, and the rules that still wait in the layout. `seen` encodes what may not repeat.
     """
 
     min_length = 2
     brackets: str
     opener = ""  # what each member starts with, which is left to the punctuation before it
 
-    def __init__(self, layout: Layout, left: Keys, rules: Formula, taken: Term, options: Options) -> None:
-        self.layout, self.left, self.rules, self.taken, self.options = layout, left, rules, taken, options
+    def __init__(self, layout: Layout, left: Keys, rules: Formula, seen: Term, options: Options) -> None:
+        self.layout, self.left, self.rules, self.seen, self.options = layout, left, rules, seen, options
         self.may_end = layout.may_end(left, rules)
         self.min_parts = 2 ** min((left & ~layout.ordered).bit_count(), 16)  # one for each set of keys
         if not self.may_end:
@@ -164,8 +153,8 @@ class Members(Lazy):
     def first(cls, layout: Layout, options: Options) -> "Members":
         return cls(layout, layout.everything, layout.first_rules, EMPTY, options)
 
-    def attempts(self) -> Iterable[Term]:
-        return super().attempts() if self.may_end else self.helpful()
+    def subsets(self) -> Iterable[Term]:
+        return super().subsets() if self.may_end else self.helpful()
 
     def helpful(self) -> Iterator[Term]:
         """Each way to go on whose next member brings the end nearer."""
@@ -190,8 +179,8 @@ class Items(Members):
         return any_of(*map(self.starting_with, self.cases()))
 
     def helpful(self) -> Iterator[Term]:
-        if demand := self.demand():
-            yield self.all_demanded(demand)
+        if required := self.required_values():
+            yield self.all_required(required)
         cases = [case for case in self.cases() if self.is_in_prefix() or helps(case, self.rules)]
         yield from map(self.starting_with, _easiest_first(cases))
 
@@ -208,47 +197,47 @@ class Items(Members):
     def starting_with(self, case: Case) -> Term:
         return cat(value_term(case.value, self.options), self.then(case.rest, EMPTY))
 
-    def then(self, rules: Formula, taken: Term) -> Term:
+    def then(self, rules: Formula, seen: Term) -> Term:
         """What follows an item."""
         left = self.layout.without(self.index(), self.left)
-        return type(self)(self.layout, left, rules, taken, self.options).or_close()
+        return type(self)(self.layout, left, rules, seen, self.options).or_close()
 
-    def demand(self) -> unique.Demand | None:
+    def required_values(self) -> unique.RequiredValues | None:
         if self.is_in_prefix() or len(self.cases()) != 1 or not wants_only_more(self.rules):
             return None
         value = value_term(self.cases()[0].value, self.options)
-        return unique.Demand(demanded(self.rules), value, self.taken, COMMA, CLOSE_ARRAY)
+        return unique.RequiredValues(min_members(self.rules), value, self.seen, COMMA, CLOSE_ARRAY)
 
-    def all_demanded(self, demand: unique.Demand) -> Term:
-        all_but_one = repeat(cat(demand.value, demand.between), demand.values - 1, demand.values - 1)
-        return cat(all_but_one, demand.value, demand.end)
+    def all_required(self, required: unique.RequiredValues) -> Term:
+        all_but_one = repeat(cat(required.value, required.between), required.count - 1, required.count - 1)
+        return cat(all_but_one, required.value, required.end)
 
 
 class UniqueItems(Items):
     def starting_with(self, case: Case) -> Term:
-        return unique.distinct(value_term(case.value, self.options), self.taken, AfterItem(self, case.rest))
+        return unique.distinct(value_term(case.value, self.options), self.seen, AfterItem(self, case.rest))
 
-    def all_demanded(self, demand: unique.Demand) -> Term:
+    def all_required(self, required: unique.RequiredValues) -> Term:
         return self.starting_with(self.cases()[0])
 
     def helpful(self) -> Iterator[Term]:
-        unique.check_demand(demanded(self.rules))
+        unique.check_distinct_count(min_members(self.rules))
         yield from super().helpful()
 
 
 class AfterItem(metaclass=Interned):
-    """The sequel of a unique item."""
+    """The continuation of a unique item."""
 
-    is_key = is_boundless = False
+    is_key = allows_any_key = False
 
     def __init__(self, items: Items, rules: Formula) -> None:
-        self.items, self.rules, self.taken = items, rules, items.taken
+        self.items, self.rules, self.seen = items, rules, items.seen
 
-    def given(self, taken: Term) -> Term:
-        return self.items.then(self.rules, taken)
+    def given(self, seen: Term) -> Term:
+        return self.items.then(self.rules, seen)
 
-    def demand(self) -> unique.Demand | None:
-        return self.items.demand()
+    def required_values(self) -> unique.RequiredValues | None:
+        return self.items.required_values()
 
 
 class Properties(Members):
@@ -265,24 +254,22 @@ class Properties(Members):
 
     def starting_with(self, key: NextKey) -> Term:
         after = AfterKey(self, key)
-        return (
-            cat(_key(self.layout.keys[key]), after)
-            if isinstance(key, int)
-            else unique.distinct(*after.free_key(), after)
-        )
+        if isinstance(key, int):
+            return cat(_key(self.layout.keys[key]), after)
+        return unique.distinct(*after.free_key(), after)
 
     def helpful(self, skipped: Keys = 0) -> Iterator[Term]:
         """Once a key has been tried, every object that has it has been. So the later attempts skip that key."""
         layout, left, rules = self.layout, self.left, self.rules
-        free_keys_needed = demanded(rules) - (left & ~skipped & ~layout.others).bit_count()
-        unique.check_demand(free_keys_needed)
+        free_keys_needed = min_members(rules) - (left & ~skipped & ~layout.others).bit_count()
+        unique.check_distinct_count(free_keys_needed)
         if free_keys_needed > 0 and not any(layout.cases(key, left, rules) for key in layout.key_classes):
             return
         for key in layout.helpful(left, rules):
             if not isinstance(key, int):
                 yield self.starting_with(key)
             elif not skipped >> key & 1:
-                yield from (cat(_key(layout.keys[key]), rest) for rest in AfterKey(self, key).attempts(skipped))
+                yield from (cat(_key(layout.keys[key]), rest) for rest in AfterKey(self, key).subsets(skipped))
                 skipped |= 1 << key
 
 
@@ -295,14 +282,11 @@ class AfterKey(Lazy):
 
     def __init__(self, properties: Properties, key: NextKey) -> None:
         self.properties, self.key = properties, key
-        self.layout, self.taken, self.options = properties.layout, properties.taken, properties.options
+        self.layout, self.seen, self.options = properties.layout, properties.seen, properties.options
+        self.allows_any_key = self.layout.free_keys is TRUE and not self.layout.key_tests
 
     def __str__(self) -> str:
         return ":<value>…}"
-
-    @property
-    def is_boundless(self) -> bool:
-        return self.layout.free_keys is TRUE and not self.layout.key_tests
 
     def cases(self) -> list[Case]:
         return self.layout.cases(self.key, self.properties.left, self.properties.rules)
@@ -313,38 +297,41 @@ class AfterKey(Lazy):
     def expand(self) -> Term:
         options = []
         for value, rules in self.cases():
-            rest = Properties(self.layout, self.left(), rules, self.taken, self.options)
+            rest = Properties(self.layout, self.left(), rules, self.seen, self.options)
             options.append(cat(value_term(value, self.options), rest.or_close()))
         return cat(_marks(" : ", self.options.space), any_of(*options))
 
-    def attempts(self, skipped: Keys = 0) -> Iterator[Term]:
+    def subsets(self, skipped: Keys = 0) -> Iterator[Term]:
         """Every key that is offered needs a completion. These leave out all that is optional, so most share theirs."""
-        left, taken = self.left() & self.layout.useful, self.taken if self.layout.wants_members else EMPTY
+        left, seen = self.left() & self.layout.useful, self.seen if self.layout.wants_members else EMPTY
         for value, rules in _easiest_first(self.cases()):
-            rest = Missing(Properties(self.layout, left, rules, taken, self.options), skipped)
+            rest = Missing(Properties(self.layout, left, rules, seen, self.options), skipped)
             yield cat(COLON, value_term(value, self.options), rest)
 
     def free_key(self) -> tuple[Term, Term]:
         """What the key before this may be, and what it may not."""
         assert not isinstance(self.key, int)
         keys = string_term(self.layout.key_classes[self.key])
-        return encoded(keys, Encoding.JSON), unique.either(_named_keys(self.layout), self.taken)
+        return encoded(keys, Encoding.JSON), unique.either(_named_keys(self.layout), self.seen)
 
-    def given(self, taken: Term) -> Term:
-        if taken is self.taken:
+    def given(self, seen: Term) -> Term:
+        if seen is self.seen:
             return self
         before = self.properties
-        return AfterKey(Properties(self.layout, before.left, before.rules, taken, self.options), self.key)
+        return AfterKey(Properties(self.layout, before.left, before.rules, seen, self.options), self.key)
 
-    def demand(self) -> unique.Demand | None:
+    def required_values(self) -> unique.RequiredValues | None:
         rules = self.properties.rules
         if self.left() & self.layout.required or len(self.cases()) != 1 or not wants_only_more(rules):
             return None
         value = cat(COLON, value_term(self.cases()[0].value, self.options))
-        return unique.Demand(demanded(rules), *self.free_key(), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT))
+        return unique.RequiredValues(
+            min_members(rules), *self.free_key(), cat(value, NEXT_KEY), cat(value, CLOSE_OBJECT)
+        )
 
 
-class Missing(Hinted):
+@dataclass(eq=False)
+class Missing(WithSubsets):
     """Those of the properties that an object cannot end without, each after its comma. Only completions use this.
 
     Where it can, it cuts the keys in two and completes each part alone. So the completions after two different keys
@@ -353,10 +340,10 @@ class Missing(Hinted):
 
     max_dead_ends = MAX_DEAD_ENDS
 
-    def __init__(self, properties: Properties, skipped: Keys) -> None:
-        self.properties, self.skipped = properties, skipped
+    properties: Properties
+    skipped: Keys
 
-    def attempts(self) -> Iterable[Term]:
+    def subsets(self) -> Iterable[Term]:
         layout, left = self.properties.layout, self.properties.left
         if self.properties.may_end:
             return [CLOSE_OBJECT if left & layout.others else EPSILON]
@@ -369,15 +356,15 @@ class Missing(Hinted):
         whole = self.properties
         rules = and_(*[rule for rule in conjuncts(whole.rules) if whole.layout.keys_of(rule) & keys])
         return Missing(
-            Properties(whole.layout, whole.left & keys, rules, whole.taken, whole.options), self.skipped & keys
+            Properties(whole.layout, whole.left & keys, rules, whole.seen, whole.options), self.skipped & keys
         )
 
 
-@tabled
+@memo
 def _key(key: Key) -> Term:
     return exactly(unique.key_bytes(str(key)))
 
 
-@tabled
+@memo
 def _named_keys(layout: Layout) -> Term:
     return exactly(*[unique.key_bytes(str(key)) for key in layout.keys])

@@ -1,8 +1,9 @@
 """`/v1/chat/completions`."""
 
+from minigen.core.load import Json
 from minigen.engine.request import CallPiece, Request, Update
 from minigen.server import fields as shared
-from minigen.server.fields import BadField, Fields, Json
+from minigen.server.fields import BadField, Fields
 from minigen.server.route import Choices
 
 ROLES = ["system", "developer", "user", "assistant", "tool"]

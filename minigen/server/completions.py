@@ -3,9 +3,10 @@
 import itertools
 from typing import Any
 
+from minigen.core.load import Json
 from minigen.engine.request import Request, Update
 from minigen.server import fields as shared
-from minigen.server.fields import BadField, Fields, Json
+from minigen.server.fields import BadField, Fields
 from minigen.server.route import MAX_CHOICES, Choices
 
 

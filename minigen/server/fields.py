@@ -8,8 +8,7 @@ from typing import Any
 
 from minigen.constraint.recent import from_json
 from minigen.core.errors import MinigenError, RequestError
-
-Json = dict[str, Any]
+from minigen.core.load import Json
 
 PASSED_ON = ["temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_loops", "show_schema"]
 PASSED_ON += ["repetition_penalty", "presence_penalty", "frequency_penalty", "special_tokens"]

@@ -16,11 +16,12 @@ from urllib.parse import unquote
 
 from minigen.api.engine import Engine
 from minigen.core.errors import MinigenError
+from minigen.core.load import Json
 from minigen.engine.job import Job, describe
 from minigen.engine.request import Request
 from minigen.server.chat import Chat
 from minigen.server.completions import Completions
-from minigen.server.fields import Fields, Json
+from minigen.server.fields import Fields
 from minigen.server.responses import Responses
 from minigen.server.route import News, Route
 from minigen.server.transport import Connection, Listener, Refusal
@@ -28,7 +29,7 @@ from minigen.server.transport import Connection, Listener, Refusal
 ROUTES: dict[str, type[Route]] = {"/v1/chat/completions": Chat, "/v1/completions": Completions}
 ROUTES["/v1/responses"] = Responses
 LOCAL_ORIGIN = re.compile(r"[a-z-]+://(([\w.-]+\.)?localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
-SPARE_CONNECTIONS = 160  # with the default queue, this stays within the 256 open files that macOS allows
+EXTRA_CONNECTIONS = 160  # with the default queue, this stays within the 256 open files that macOS allows
 HANG_UP_SECONDS = 0.1  # how often a waiting handler looks for its client
 
 
@@ -49,7 +50,7 @@ class Server(Listener):
         self.capacity = engine.max_batch + max_queue
         self.places = threading.Semaphore(self.capacity)
         self.stopping = self.last_failed = False
-        super().__init__(address, Handler, self.capacity + SPARE_CONNECTIONS)
+        super().__init__(address, Handler, self.capacity + EXTRA_CONNECTIONS)
 
     def stop(self) -> None:
         """Stop listening, and give each open request a moment to tell its client."""
@@ -127,8 +128,10 @@ class Handler(Connection):
         server, engine = self.server, self.server.engine
         if server.last_failed:  # was it that request, or the engine?
             with contextlib.suppress(Refusal), self.running([Request([0], max_tokens=1)]) as jobs:
-                list(self.follow(jobs, streamed=False))
-        status = "stopping" if server.stopping else "failing" if server.last_failed else "ok"
+                list(self.news_of(jobs, streamed=False))
+        status = "failing" if server.last_failed else "ok"
+        if server.stopping:
+            status = "stopping"
         counts = {"running": engine.running, "waiting": engine.waiting}
         self.send_json(200 if status == "ok" else 503, {"status": status} | counts)
 
@@ -140,7 +143,7 @@ class Handler(Connection):
             server.mark(self.connection, busy=True)
             route = kind(Fields(_parsed(body)), server.name, server.max_tokens, server.engine.vocabulary)
             with self.running(route.requests) as jobs:
-                news = self.follow(jobs, route.streamed)
+                news = self.news_of(jobs, route.streamed)
                 if route.streamed:
                     self.send_events(_events_or_error(route, news))
                 else:
@@ -159,7 +162,7 @@ class Handler(Connection):
                 cleanup.callback(self.server.engine.cancel, jobs[-1])
             yield jobs
 
-    def follow(self, jobs: list[Job], streamed: bool) -> News:
+    def news_of(self, jobs: list[Job], streamed: bool) -> News:
         wake = threading.Event()
 
         def notify() -> None:

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from minigen.core.load import Json
 from minigen.engine.request import CallPiece, Request, Result, Update
 from minigen.server import fields as shared
-from minigen.server.fields import BadField, Fields, Json
+from minigen.server.fields import BadField, Fields
 from minigen.server.route import News, Route
 
 ECHOED = ["instructions", "metadata", "reasoning", "text", "tool_choice"]

@@ -6,9 +6,10 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+from minigen.core.load import Json
 from minigen.core.vocabulary import Vocabulary
 from minigen.engine.request import CallPiece, Logprob, Request, Result, Update
-from minigen.server.fields import WITHOUT_EFFECT, BadField, Fields, Json, answer_options
+from minigen.server.fields import WITHOUT_EFFECT, BadField, Fields, answer_options
 
 MAX_CHOICES = 128
 

@@ -2,7 +2,6 @@ import itertools
 import pickle
 import random
 
-import gbnf
 import oracle
 import pytest
 
@@ -10,7 +9,7 @@ import minigen
 from minigen import ConstraintError, Grammar
 from minigen.automata.lazy import without_prefix
 from minigen.constraint.recent import from_json
-from minigen.core.terms import follow
+from minigen.core.terms import derive_all
 from tests import generators
 from tests.masks.test_masks import assert_masks_equal_a_plain_loop
 
@@ -38,7 +37,7 @@ def random_grammars(rng, count):
 def test_random_grammars_agree_with_another_parser(seed, vocabulary):
     rng = random.Random(seed)
     for source, grammar in random_grammars(rng, 15):
-        reference = gbnf.Reference(source)
+        reference = oracle.Reference(source)
         assert [text for text in TEXTS if grammar.matches(text) != reference.matches(text)] == [], source
         assert all(grammar.matches(reference.derive(rng)) for _ in range(10)), source
         assert reference.matches(oracle.random_walk(grammar.compile(vocabulary), vocabulary, rng, 10)), source
@@ -51,7 +50,7 @@ def test_answers_are_valid_within_tight_budgets(model, request):
     budgets = range(1, 20, 2)
     requests = [minigen.Request("?", constraint=Grammar(SUMS), max_tokens=n, temperature=4, seed=n) for n in budgets]
     for budget, result in zip(budgets, engine.generate_batch(requests)):
-        assert len(result.tokens) <= budget and gbnf.Reference(SUMS).matches(result.text), result
+        assert len(result.tokens) <= budget and oracle.Reference(SUMS).matches(result.text), result
 
 
 @pytest.mark.parametrize(
@@ -138,4 +137,4 @@ def test_without_prefix(prefix):
     for source, grammar in random_grammars(random.Random(0), 10):
         term = without_prefix(grammar._term, prefix.encode())
         expected = [text for text in TEXTS if grammar.matches(text) and not text.startswith(prefix)]
-        assert [text for text in TEXTS if follow(term, text.encode()).nullable] == expected, source
+        assert [text for text in TEXTS if derive_all(term, text.encode()).nullable] == expected, source

@@ -9,7 +9,7 @@ import pytest
 from minigen.core.dfa import DEAD, DFAGuide, compile_regex
 from minigen.core.errors import ConstraintError
 from minigen.core.regex import Parser
-from minigen.core.terms import EMPTY, Term, follow
+from minigen.core.terms import EMPTY, Term, derive_all
 from minigen.core.utf8 import to_bytes
 from tests import generators
 
@@ -31,12 +31,12 @@ def test_a_term_and_its_printed_form_agree_with_re(source):
     printed = str(term).replace("ε", "(?:)").encode()
     for text in TEXTS:
         expected = bool(re.fullmatch(source, text, re.ASCII))
-        assert follow(term, text.encode()).nullable == expected, text
+        assert derive_all(term, text.encode()).nullable == expected, text
         assert bool(re.fullmatch(printed, text.encode())) == expected, (printed, text)
 
 
 def test_a_state_prints_as_what_remains():
-    states = [str(follow(regex_term("a(ha)+!"), text)) for text in (b"", b"a", b"ah", b"aha!", b"x")]
+    states = [str(derive_all(regex_term("a(ha)+!"), text)) for text in (b"", b"a", b"ah", b"aha!", b"x")]
     assert states == ["a(ha)+!", "(ha)+!", "a(ha)*!", "ε", "∅"]
 
 

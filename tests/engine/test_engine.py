@@ -17,7 +17,7 @@ import pytest
 
 import minigen
 from minigen import Choice, JsonSchema, Regex, Request, RequestError
-from minigen.automata.limits import OutOfFuel
+from minigen.automata.limits import WorkStopped
 from minigen.core.memo import cache_budget
 from minigen.engine import slow
 from minigen.engine.prefixes import shared_length
@@ -439,7 +439,7 @@ def test_work_that_moves_to_the_background_gives_the_same_answer(engine, alone, 
     def check_time(job, _):
         if rng.random() < 0.05:
             moved.append(job)
-            raise OutOfFuel
+            raise WorkStopped
 
     for request, _ in [random_request(rng) for _ in range(16)]:
         if not request.constraint or (expected := alone(request)).error:

@@ -60,7 +60,7 @@ def test_masks_equal_trying_each_token(long_tokens, seed):
     guide = constraint.compile(long_tokens)._guide
     state, written = guide.start, b""
     for _ in range(12):
-        rests = [ANY_BYTES.of(terms.follow(state.term, text)) for text in TOKENS[1:]]
+        rests = [ANY_BYTES.of(terms.derive_all(state.term, text)) for text in TOKENS[1:]]
         assert guide.mask(state)[1:] == bytes(rest is not None for rest in rests), (constraint, written)
         if not (allowed := [token for token, rest in enumerate(rests, 1) if rest]):
             return
@@ -90,7 +90,7 @@ def test_merged_counts_match_what_re_does(seed):
 @pytest.mark.parametrize("lengths", [{}, {"maxLength": 900}])
 def test_a_union_of_counts_does_not_grow(pattern, lengths):
     start = JsonSchema({"type": "string", "pattern": pattern} | lengths)._term
-    early, late = (len(str(terms.follow(start, b'"' + b"some words " * count + b"so"))) for count in (3, 30))
+    early, late = (len(str(terms.derive_all(start, b'"' + b"some words " * count + b"so"))) for count in (3, 30))
     assert late <= early
 
 

@@ -53,7 +53,7 @@ def assert_masks_equal_a_plain_loop(constraint, vocabulary, rng, steps):
     guide = constraint.compile(vocabulary)
     state, written = guide.start, b""
     for _ in range(steps):
-        expected = [bool(text and ANY_BYTES.of(terms.follow(state.term, text))) for text in vocabulary.tokens]
+        expected = [bool(text and ANY_BYTES.of(terms.derive_all(state.term, text))) for text in vocabulary.tokens]
         expected[1] = constraint.matches(written.decode(errors="replace")) and state.term.nullable
         assert guide.mask(state).tolist() == expected, written
         allowed = [token for token, flag in enumerate(expected) if flag and token != 1]
@@ -146,7 +146,7 @@ def test_masks_of_a_real_vocabulary_equal_a_plain_loop(smollm):
         guide = Regex(source).compile(smollm.vocabulary)
         endings = guide._guide.index.completer
         expected = [
-            bool(text and endings.of(terms.follow(guide.start.term, text))) for text in smollm.vocabulary.tokens
+            bool(text and endings.of(terms.derive_all(guide.start.term, text))) for text in smollm.vocabulary.tokens
         ]
         assert guide.mask(guide.start).tolist() == expected
 

@@ -85,9 +85,10 @@ def test_memory_is_bounded(vocabulary):
     processor, tokens = Regex("a*").logits_processor(vocabulary), [70, 71]
     for number in range(processors.MAX_ANSWERS + 9):
         processor(mx.array([5, number, 5]), mx.zeros(400))
-    for _ in range(processors.MAX_TRAIL + 9):
+    for _ in range(processors.MAX_STEPS_BACK + 9):
         processor(mx.array(tokens := [*tokens, vocabulary.tokens.index(b"a")]), mx.zeros(400))
-    assert (len(processor._trails), len(processor._trails[0])) == (processors.MAX_ANSWERS, processors.MAX_TRAIL)
+    assert len(processor._answers) == processors.MAX_ANSWERS
+    assert len(processor._answers[0].history) == processors.MAX_STEPS_BACK + 1
 
 
 def test_too_small_a_budget_is_refused(vocabulary):

@@ -143,7 +143,7 @@ def test_the_known_completion_is_allowed_when_no_search_succeeds(vocabulary, mon
 
 @pytest.mark.parametrize("name", ["a million items", "1,000 distinct", "a hard intersection", "12 pigeons in 11 holes"])
 def test_what_is_too_large_is_refused_with_its_limit(name, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BUILD_FUEL", 2_000_000)
+    monkeypatch.setattr(limits, "MAX_BUILD_WORK", 2_000_000)
     kind, source, _ = bounds.REFUSED[name]
     with pytest.raises(ConstraintError, match=r"limit.*\d"):
         kind(source)
@@ -189,7 +189,7 @@ def test_forgetting_changes_no_result(seed, vocabulary, monkeypatch):
 
 
 def test_the_verdict_on_a_costly_constraint_does_not_depend_on_what_is_cached(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BUILD_FUEL", 3_000_000)
+    monkeypatch.setattr(limits, "MAX_BUILD_WORK", 3_000_000)
     monkeypatch.setattr(memo, "LIMIT_BYTES", 2_500_000)
 
     def is_accepted(*alphabets):
@@ -244,7 +244,7 @@ def test_compiling_a_large_schema_leaves_the_tables_of_other_requests(monkeypatc
     forget()
     monkeypatch.setattr(memo.cache_budget, "clear", pytest.fail)
     JsonSchema({"oneOf": [{"type": "object", "required": [f"k{n}"]} for n in range(150)]})
-    assert memo.cache_budget.spent > limits.MAX_BUILD_FUEL - memo.LIMIT_BYTES
+    assert memo.cache_budget.spent > limits.MAX_BUILD_WORK - memo.LIMIT_BYTES
 
 
 def test_dicts_that_share_their_objects_are_refused_before_they_are_written_out(engine):

@@ -80,7 +80,6 @@ class LooselyDescribed(BaseModel):
     checked: Annotated[int, pydantic.AfterValidator(abs), Field(gt=1, lt=5)]
     local: pydantic.NaiveDatetime
     address: pydantic.IPvAnyAddress
-    site: pydantic.HttpUrl
 
 
 class Keyed(BaseModel):

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from minigen.core.job import BaseJob, Policy
-from minigen.core.terms import Term, follow
+from minigen.core.load import Json
+from minigen.core.terms import Term, derive_all
 from minigen.policies.tracker import progress_of
 
 FENCED = re.compile(rb"\s*```\w*(.*)```\s*", re.DOTALL)
@@ -20,9 +22,10 @@ STARTS = [
 LOOKED_AT = 100  # bytes
 
 
-class BareCalls(Policy):
-    def __init__(self, tools: dict[str, Term], several: bool) -> None:
-        self.tools, self.several = tools, several
+@dataclass(eq=False)
+class UnmarkedCalls(Policy):
+    tools: dict[str, Term]
+    several: bool
 
     def before_output(self, job: BaseJob) -> int:
         """An answer that starts like a call is held back until it has ended."""
@@ -32,7 +35,7 @@ class BareCalls(Policy):
 
     def _text_start(self, job: BaseJob) -> int:
         progress = progress_of(job.last)
-        is_first_text = progress.stage == "text" and all(span.stage == "thought" for span in progress.earlier)
+        is_first_text = progress.stage == "text" and all(segment.stage == "thought" for segment in progress.earlier)
         return progress.start if is_first_text else job.last.size
 
     def calls(self, job: BaseJob) -> list[tuple[str, Any]]:
@@ -44,11 +47,11 @@ class BareCalls(Policy):
             return calls if self.several or len(calls) == 1 else []
         return []
 
-    def _call(self, written: dict[str, Any]) -> tuple[str, Any]:
+    def _call(self, written: Json) -> tuple[str, Any]:
         call = written["function"] if isinstance(written.get("function"), dict) else written
         arguments = call.get("arguments", call.get("parameters"))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        is_valid = follow(self.tools[call["name"]], json.dumps(arguments, ensure_ascii=False).encode()).nullable
+        is_valid = derive_all(self.tools[call["name"]], json.dumps(arguments, ensure_ascii=False).encode()).nullable
         if not is_valid or not {key.encode() for key in call} <= set(KEYS):
             raise ValueError
         return call["name"], arguments
