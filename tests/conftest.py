@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import math
 import os
 
@@ -14,6 +16,25 @@ import tiny
 from minigen.engine import slow
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK_SHARE = 0.2  # of a property test's seeds
+
+
+def pytest_collection_modifyitems(config, items):
+    """Unless MINIGEN_ALL_TESTS is set, as in .ci/run, leave out the heavy tests and most of the seeds."""
+    seeds = collections.defaultdict(set)
+    for item in items:
+        seeds[item.function].add(seed_of(item))
+
+    def is_heavy(item):
+        return item.get_closest_marker("heavy") or seed_of(item) >= QUICK_SHARE * len(seeds[item.function])
+
+    if not os.environ.get("MINIGEN_ALL_TESTS"):
+        config.hook.pytest_deselected(items=list(filter(is_heavy, items)))
+        items[:] = itertools.filterfalse(is_heavy, items)
+
+
+def seed_of(item):
+    return item.callspec.params.get("seed", 0) if hasattr(item, "callspec") else 0
 
 
 def pytest_collection_finish():

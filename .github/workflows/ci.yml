@@ -29,13 +29,13 @@ jobs:
           python-version: "3.11"
       - name: The README's first command
         run: |
-          pip install -q . && minigen generate "Describe Paris in JSON." --schema '{"type": "object", "properties": {"city": {"type": "string"}, "country": {"type": "string"}}, "required": ["city", "country"]}'
+          python3 -m venv .venv && . .venv/bin/activate && pip install -q . && minigen generate "Describe Paris in JSON." --schema examples/city.json --max-tokens 34
       - name: Make sure that the tests will meet Metal
         run: |
-          python -c "import mlx.core as mx; print(mx.device_info()); assert mx.default_device() == mx.gpu"
+          .venv/bin/python -c "import mlx.core as mx; print(mx.device_info()); assert mx.default_device() == mx.gpu"
       - name: The README's check of the GPU's kernels
         run: |
-          pip install -q ".[test]" && python -m pytest -m device
+          python3 -m venv .venv && . .venv/bin/activate && pip install -q ".[test]" && python -m pytest -m device
       - name: The README's tests
         run: |
-          pip install -q ".[test]" && python -m pytest
+          python3 -m venv .venv && . .venv/bin/activate && pip install -q ".[test]" && python -m pytest

@@ -18,6 +18,7 @@ from minigen.core.terms import EMPTY, EPSILON, Term, any_of, cat, chars, derive,
 QUOTE = exactly(b'"')
 ESCAPED = [*range(32), *b'"\\']
 UNESCAPED = charset.complement(charset.of("".join(map(chr, ESCAPED))))
+NOT_PRINTABLE_ASCII = charset.complement((32, 127))
 SELF_ENCODING = frozenset(range(128)).difference(ESCAPED)
 SHORT_ESCAPES = {ord(character): letter for character, letter in zip('"\\/\b\f\n\r\t', '"\\/bfnrt')}
 HEX = [charset.of(f"{value:x}{value:X}") for value in range(16)]
@@ -26,10 +27,11 @@ HEX = [charset.of(f"{value:x}{value:X}") for value in range(16)]
 class Encoding(enum.IntEnum):
     UTF8 = enum.auto()
     JSON = enum.auto()  # the inside of a string and its closing quote, escaped as `json.dumps` does it
-    JSON_ANY_ESCAPE = enum.auto()  # the same, but any character may also be written as \uXXXX
+    JSON_WIDE_ESCAPE = enum.auto()  # the same, but what is not printable ASCII may also be written as \uXXXX
+    JSON_ANY_ESCAPE = enum.auto()  # and here any character may
 
 
-CLOSERS = {Encoding.UTF8: EPSILON, Encoding.JSON: QUOTE, Encoding.JSON_ANY_ESCAPE: QUOTE}
+CLOSERS = dict.fromkeys(Encoding, QUOTE) | {Encoding.UTF8: EPSILON}
 
 
 class Encoded(Lazy):
@@ -77,6 +79,8 @@ def encode_character(symbols: Charset, encoding: Encoding) -> Term:
         escapes = [canonical_bytes(chr(code), encoding) for code in ESCAPED if charset.contains(symbols, code)]
         return any_of(plain, exactly(*escapes))
     letters = "".join(letter for code, letter in SHORT_ESCAPES.items() if charset.contains(symbols, code))
+    if encoding is Encoding.JSON_WIDE_ESCAPE:
+        symbols = charset.intersection(symbols, NOT_PRINTABLE_ASCII)
     return any_of(plain, cat(exactly(b"\\"), any_of(chars(charset.of(letters)), _unicode_escape(symbols))))
 
 

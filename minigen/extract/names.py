@@ -3,7 +3,7 @@
 Asked for all the names in a page, a small model lists a few. It finds most of them in chunks of a few lines, after some
 examples. But given a chunk that has none, it lists something else. So each is read again by itself, as a check.
 
-Measured on Granite 4.0 350M, the search raises F1 from 0.28 to 0.57 on articles, and from 0.47 to 0.62 on lists. In
+Measured on Granite 4.0 350M, the search raises F1 from 0.28 to 0.53 on articles, and from 0.47 to 0.63 on lists. In
 11,000 tokens that name six associations, the check takes the false items from 320 to 3.
 """
 

@@ -12,7 +12,7 @@ from minigen.extract.chunks import Span
 # A character, an HTML entity, or markup that has letters of its own: a tag, or the address of a Markdown link.
 UNIT = re.compile(r"(?P<markup></?[a-z]+(?: [^<>@]*)?/?>|(?<=\])\([^\s()]+\))|&#?\w+;|.", re.DOTALL)
 ACCENTS = re.compile("[\u0300-\u036f]")
-INSIDE_A_NUMBER = re.compile(r"(?<=\d[.,])\d|(?<=\d)[.,]\d")
+INSIDE_A_NUMBER = re.compile(r"(?<=\d[.,．，])\d|(?<=\d)[.,．，]\d")
 NO_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7af]")  # in Thai, Chinese, Japanese and so on
 JOINED_BEFORE, JOINED_AFTER = re.compile(r"(?<=[^\W\d]-)"), re.compile(r"-[^\W\d]")
 NEGATED = re.compile(r"(?i)(?<=non-)|(?<=anti-)|(?<=\bex-)|(?<=\bun-)")

@@ -327,7 +327,7 @@ def _words_in(lexeme: Term) -> Iterable[bytes] | None:
     """A lexeme's matches, if it is a plain list."""
     if isinstance(lexeme, Words):
         return (word.encode("latin-1") for word in lexeme.options)
-    if isinstance(lexeme, Encoded) and isinstance(lexeme.text, Words) and lexeme.encoding != Encoding.JSON_ANY_ESCAPE:
+    if isinstance(lexeme, Encoded) and isinstance(lexeme.text, Words) and lexeme.encoding <= Encoding.JSON:
         closer = b'"' if lexeme.closer is QUOTE else b""
         return (canonical_bytes(word, lexeme.encoding) + closer for word in lexeme.text.options)
     return None

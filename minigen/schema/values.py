@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minigen.automata.boolean import Complement
+from minigen.automata.boolean import Complement, as_length
 from minigen.automata.counts import leaves
 from minigen.automata.encoding import QUOTE, Encoding, encoded
 from minigen.automata.lazy import Lazy, WithSubsets
@@ -86,16 +86,19 @@ def _scalars(null: Formula, boolean: Formula, number: Formula, string: Formula, 
     booleans = [word for word in ("true", "false") if derive_all(string_term(boolean), word.encode()).nullable]
     return any_of(
         encoded(number_term(number, is_distinct), Encoding.UTF8),
-        cat(QUOTE, encoded(text, Encoding.JSON_ANY_ESCAPE if _has_wide_class(text) else Encoding.JSON)),
+        cat(QUOTE, encoded(text, _encoding_of(text))),
         literals(*booleans, *(["null"] if without_unknowns(null) is TRUE else [])),
     )
 
 
-def _has_wide_class(text: Term) -> bool:
-    r"""Whether a string is open to letters outside ASCII, which a model may well write as \u00fc."""
-    return any(
-        isinstance(leaf, Complement) or (isinstance(leaf, Chars) and leaf.symbols[-1] > 128) for leaf in leaves(text)
-    )
+def _encoding_of(text: Term) -> Encoding:
+    r"""A model may well write ü as \u00fc. But one that a pattern overrules would seize on \u006c for a plain l."""
+    if as_length(text):
+        return Encoding.JSON_ANY_ESCAPE
+    for leaf in leaves(text):
+        if isinstance(leaf, Complement) or (isinstance(leaf, Chars) and leaf.symbols[-1] > 128):
+            return Encoding.JSON_WIDE_ESCAPE
+    return Encoding.JSON
 
 
 class Value(Lazy):

@@ -180,6 +180,7 @@ def test_the_typed_options_are_those_of_a_request():
         Request("x", max_token=3)
 
 
+@pytest.mark.heavy
 def test_mypy_checks_options_and_knows_values(tmp_path):
     pytest.importorskip("mypy")
     lines = ["import minigen", "class City: name: str", "engine = minigen.load('m')"]

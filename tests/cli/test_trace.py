@@ -201,7 +201,7 @@ def test_a_long_text_is_shown_whole_or_with_a_sign(folder, opened, find):
 
 
 def test_a_call_that_would_not_fit_is_not_called_a_cut_at_the_limit(opened, tmp_path):
-    family = FAMILIES["added"]
+    family = FAMILIES["listed"]
     script = writes(f"Hi.{family.write(CALLS[:1])}", after="assistant\n")
     job = finished(scripted(family.folder(tmp_path), script), "Save.", tools=TOOLS, max_tokens=12)
     assert job.result.text == "Hi." and f"{12 - len(job.result.tokens)} tokens short of the limit of 12" in opened(job)

@@ -177,7 +177,7 @@ def test_the_model_is_shown_descriptions_and_instructions(folder):
     )
     schema |= {"description": "A diary", "$defs": {"tool": record(kind=STRING | {"description": "What it is"})}}
     checked(engine, TEXT, schema, instructions="Skip footnotes.")
-    [prompt] = engine.prompts
+    prompt = next(prompt for prompt in engine.prompts if TEXT in prompt)
     assert all(words in prompt for words in ("Who wrote it", "What it is", "No numbers", "Where they lived"))
     checked(engine, TEXT * 30, schema, instructions="Skip footnotes.")
     assert any("street names" in prompt and "Where they lived" in prompt for prompt in engine.prompts)
@@ -290,7 +290,7 @@ SCHEMAS = [
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: json.dumps(schema)[:70])
-@pytest.mark.parametrize("text", [TEXT, (TEXT + " ") * 7], ids=["short", "long"])
+@pytest.mark.parametrize("text", [TEXT, pytest.param((TEXT + " ") * 7, marks=pytest.mark.heavy)], ids=["short", "long"])
 def test_a_random_model_gives_a_valid_value_of_quotes_or_names_what_is_lacking(folder, schema, text):
     engine = minigen.load(folder, kv_cache_bytes=None if text == TEXT else 700 * 512)  # a context of 700
     result = engine.extract(text, schema, max_tokens=80, temperature=1, seed=len(text))

@@ -1,7 +1,6 @@
 """Counted repeats: masks that are exact near and far from each count, and states that stay small."""
 
 import json
-import os
 import random
 import re
 
@@ -12,7 +11,7 @@ from minigen.automata.completions import ANY_BYTES
 from minigen.core import terms
 from minigen.masks import lexemes
 
-SEEDS = range(int(os.environ.get("MINIGEN_SEEDS", "24")))
+SEEDS = range(24)
 LETTERS = "ab -é🦀"
 LONG = [letter * count for letter in "a é" for count in (2, 5, 15, 16, 17, 18, 24, 40)]
 LONG += ["ab " * 3, "a b " * 9, "aé🦀" * 7, "a-" * 12, "b" * 9 + "-" + "a" * 12, "\\n" * 9, "\\n" * 18, "\\u00e9" * 3]

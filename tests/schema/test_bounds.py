@@ -27,7 +27,7 @@ LOW_LIMITS = {
     (layout, "MAX_KEY_CLASSES"): 1,
     (layout, "MAX_DISPUTED_TESTS"): 0,
     (branches, "MAX_BRANCHES"): 2,
-    (branches, "MAX_ROUNDS"): 0,
+    (branches, "MAX_BRANCHING_RULES"): 0,
     (numbers, "MAX_DIVISOR_CASES"): 1,
 }
 

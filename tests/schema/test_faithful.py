@@ -16,6 +16,7 @@ from typing import Annotated, Literal
 
 import oracle
 import pydantic
+import pydantic_core
 import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, TypeAdapter
 
@@ -169,11 +170,12 @@ def test_what_the_mask_lets_through_is_validated(case, vocabulary):
     guide = constraint.compile(vocabulary)
     walks = [oracle.random_walk(guide, vocabulary, rng, rng.choice([3, 12, 30])) for _ in range(12)]
     # A walk seldom comes near a border, so valid and invalid values are also changed a little.
-    for written in (TypeAdapter(object).dump_json(draw(rng)).decode() for _ in range(300)):
+    for written in (pydantic_core.to_json(draw(rng), fallback=str).decode() for _ in range(300)):
         at = rng.randrange(len(written))
         changed = written[:at] + rng.choice(["", *"0169.:-eTZ/@é"]) + written[at + rng.randint(0, 1) :]
         walks += filter(constraint.matches, [written, changed])
-    assert [each for each in walks if problem_with(adapter, each) and not EXOTIC_HOST.search(each)] == []
+    refused = [each for each in walks if problem_with(adapter, each)]
+    assert [each for each in refused if not EXOTIC_HOST.search(each.replace("\\/", "/"))] == []
 
 
 @pytest.mark.parametrize(

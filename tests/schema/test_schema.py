@@ -110,6 +110,7 @@ def test_formats(name, vocabulary):
 @pytest.mark.parametrize(
     ("schema", "accepted", "rejected"),
     [
+        ({"pattern": "^Play"}, ['"Play"', r'"Play K\u00f6ln\/"'], [r'"P\u006cay"']),
         ({"not": {"const": "a"}}, ['"b"', "1"], ['"a"', r'"\u0061"']),
         ({"not": INTEGER}, ["1.5"], ["1", "1.0", "1e0", "1.00000000000000000001"]),
         ({"exclusiveMaximum": 1}, ["0.99999"], ["1", "0.99999999999999999999"]),

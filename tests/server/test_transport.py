@@ -102,7 +102,7 @@ def test_origins(engine):
 
 
 def test_unfinished_uploads_make_way_for_a_client(engine, monkeypatch):
-    monkeypatch.setattr(http, "SPARE_CONNECTIONS", 2)
+    monkeypatch.setattr(http, "EXTRA_CONNECTIONS", 2)
     with serving(engine, max_queue=0) as client, contextlib.ExitStack() as stack:
         stalled = [stack.enter_context(connect(client)) for _ in range(engine.max_batch + 2)]
         for connection in stalled[1:]:
