@@ -137,7 +137,7 @@ def batch(mine, folder, text="The best thing about the sea is"):
         ("In the year 3000, people will", None),
         ("The Second World War ended in", r" \d{4}\."),
         ("Is the Moon made of cheese? Answer:", r" (Yes|No)\."),
-        ("The three primary colours are", r" [a-z]+, [a-z]+,? and [a-z]+\."),
+        ("The capital of Japan is", r" [A-Z][a-z]+\."),
         ("Call us on", r" \d{3}-\d{4}\."),
     ]
     model, patterns = mine.load(folder), [pattern for _, pattern in questions if pattern]
@@ -162,7 +162,7 @@ def budget(mine, folder, text="Here is the city of Paris, described in JSON:\n")
     automaton = mine.compile_dfa([mine.parse(rf'\{{"city": {STRING}, "description": {STRING}\}}')])
     next_state = mine.token_table(automaton, model.vocabulary, model.end_tokens)
     cut, whole = (
-        [mine.Request(model.encode(text), automaton.starts[0], max_tokens) for max_tokens in (12, 16, 20)] for _ in "ab"
+        [mine.Request(model.encode(text), automaton.starts[0], max_tokens) for max_tokens in (14, 16, 20)] for _ in "ab"
     )
     mine.run_batch(model, next_state, cut)
     mine.generate(model, automaton, whole)

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import minigen
 
 KEYS = ["a", "b", "ab", "é"]
@@ -14,6 +16,11 @@ FORMATS = {"date": ["2020-01-31"], "ipv4": ["1.2.3.4"], "email": ["a@a.b", "1@a.
 NUMBERS = [0, 1, 2, -1, 3, 10, 0.5, -2.5, 1.0, 0.1, 255, 1e20]
 SCALARS = [None, True, False, "", "a", "b", "ab", "é", '"\n', *NUMBERS]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
+
+
+def heavy(*cases):
+    """Parameters that run only with MINIGEN_ALL_TESTS=1."""
+    return [pytest.param(case, marks=pytest.mark.heavy) for case in cases]
 
 
 def pattern(rng, depth=3, assertions=True):

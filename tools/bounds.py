@@ -184,7 +184,7 @@ def follow(vocabulary, constraint, tokens):
     guide = TokenGuide(constraint._term, vocabulary)
     states = [guide.start]
     for written, token in enumerate(tokens):
-        guide.mask(states[-1], with_repeats=True)
+        guide.mask(states[-1], with_duplicates=True)
         guide.fits(states[-1], len(tokens) - written + 1)
         states.append(guide.advance(states[-1], token))
     return states

@@ -30,11 +30,12 @@ def without_counts(text: Term) -> Uncounted:
     """Drop each upper count that a short token cannot reach, and cap each lower count at just above a short token.
 
     `[a-z]{2,64}@x{1,3}` becomes `[a-z]{2,}@x{1,3}`, which is right up to 64 characters. `a{40}b` becomes `a{17,}b`,
-    and so does `a{39}b`, the next state: within 16 characters, nothing tells the three apart.
+    and so does `a{39}b`, the next state: within 16 characters, nothing tells the three apart. A term that is just one
+    repeated character, as `.{1,3}` is, loses both counts, since a token's length decides them.
     """
     if isinstance(text, Repeat) and isinstance(text.body, Chars):  # its counts are those of the characters
         return Uncounted(repeat(text.body), text.low, text.high, math.inf)
-    least_to_drop = min(SHORT + 1, max_length(text))
+    least_to_drop = min(SHORT + 1, max_length(text))  # a small count goes too, if it bounds the whole text
     high = exact_for = math.inf
 
     def widened(term: Term, is_condition: bool) -> Term:

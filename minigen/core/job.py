@@ -59,6 +59,7 @@ class Policy:
 
     def next_state(self, job: "BaseJob", before: Snapshot, snapshot: Snapshot) -> Any:
         """Its state for a new snapshot. Earlier policies have set theirs."""
+        return self.initial_state
 
     def before_sample(self, job: "BaseJob", snapshot: Snapshot) -> tuple[bytes, str] | None:
         """A mask for the next token and its cause, or None to leave that to later policies and then the guide."""

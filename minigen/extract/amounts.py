@@ -1,7 +1,7 @@
 """Numbers as people write them: in digits, in English words, and in Unicode's numerals, such as ½ and 万.
 
-A text is cut into parts, and parts that belong together form a run: "two", "hundred" and "five", or "2.5" and
-"million". A run, with the sign and the currency around it, is one mention. The cost is linear in the text.
+A text is cut into parts, and parts that belong together form a group: "two", "hundred" and "five", or "2.5" and
+"million". A group, with the sign and the currency around it, is one mention. The cost is linear in the text.
 """
 
 import itertools
@@ -32,6 +32,7 @@ SUFFIXES = {
     "tn": 10**12,
 }
 SURE_SUFFIX = 3  # letters. A shorter one may also be metres or a seat's letter, unless the number is money.
+MAX_PARTS = 32  # of one number. The longest below a trillion has 19 words.
 WHOLE_FRACTIONS = (2, 3, 4, 8, 16)  # denominators. With another, as in 4/5 or 120/80, each side may be a number too.
 
 _CHARACTERS = list(map(chr, range(0x10000)))
@@ -80,16 +81,16 @@ class Part(NamedTuple):
 
 
 def numbers(text: str, within: Span) -> Iterator[Mention]:
-    runs: list[list[Part]] = []
+    groups: list[list[Part]] = []
     for part in (part for found in PART.finditer(text, *within) for part in _parts(found)):
-        if runs and _continues(text, runs[-1], part):
-            runs[-1].append(part)
+        if groups and _continues(text, groups[-1], part):
+            groups[-1].append(part)
         else:
-            runs.append([part])
-    for run, following in itertools.zip_longest(runs, runs[1:]):
-        for inner in re.compile(run[0].inner).finditer(text, *run[0].span) if run[0].inner else ():
+            groups.append([part])
+    for group, following in itertools.zip_longest(groups, groups[1:]):
+        for inner in re.compile(group[0].inner).finditer(text, *group[0].span) if group[0].inner else ():
             yield from numbers(text, inner.span())
-        yield _mention(text, _with_shared_scale(text, run, following), within)
+        yield _mention(text, _with_shared_scale(text, group, following), within)
 
 
 def possible_numbers(mentions: list[Mention]) -> set[Decimal]:
@@ -131,27 +132,28 @@ def _without_grouping(written: str) -> Iterator[str]:
             yield f"0{whole.replace(grouping, '')}.{fraction}"
 
 
-def _continues(text: str, run: list[Part], part: Part) -> bool:
-    if not (between := BETWEEN_PARTS.fullmatch(text, run[-1].span[1], part.span[0])):
+def _continues(text: str, group: list[Part], part: Part) -> bool:
+    between = BETWEEN_PARTS.fullmatch(text, group[-1].span[1], part.span[0])
+    if not between or len(group) == MAX_PARTS:
         return False
     if part.form == "digits":  # only as in 2千222
-        return run[-1].form == "numeral" and not between[0]
+        return group[-1].form == "numeral" and not between[0]
     if part.scale:
         return not between["and"]
     if any(value < 1 for value in part.values) and (part.form == "numeral" or between["and"]):  # 3½, or two and a half
         return True
-    neighbour = run[0] if part.form == "word" else run[-1]
-    return neighbour.form != "digits" and bool(_sizes([*run, part]))  # twenty-one, but not "2 one-way tickets"
+    neighbour = group[0] if part.form == "word" else group[-1]
+    return neighbour.form != "digits" and bool(_sizes([*group, part]))  # twenty-one, but not "2 one-way tickets"
 
 
-def _sizes(run: list[Part]) -> list[Decimal]:
+def _sizes(group: list[Part]) -> list[Decimal]:
     """What stands before the largest scale multiplies it, and what stands after it is added."""
-    if len(run) == 1:
-        return run[0].values
-    largest = max(run, key=lambda part: part.scale)
+    if len(group) == 1:
+        return group[0].values
+    largest = max(group, key=lambda part: part.scale)
     if not largest.scale:
-        return [size + more for size in _sizes(run[:-1]) for more in run[-1].values if _may_add(size, more)]
-    before, after = run[: run.index(largest)], run[run.index(largest) + 1 :]
+        return [size + more for size in _sizes(group[:-1]) for more in group[-1].values if _may_add(size, more)]
+    before, after = group[: group.index(largest)], group[group.index(largest) + 1 :]
     products = [factor * largest.scale for factor in _sizes(before)] if before else largest.values
     if not after:
         return products
@@ -160,25 +162,25 @@ def _sizes(run: list[Part]) -> list[Decimal]:
 
 def _may_add(size: Decimal, more: Decimal) -> bool:
     """A fraction may follow a whole number, and a unit one of the tens."""
-    return size % 1 == 0 if 0 < more < 1 else size in range(20, 100, 10) and 0 < more < 10
+    return size == size.to_integral() if 0 < more < 1 else size in range(20, 100, 10) and 0 < more < 10
 
 
-def _with_shared_scale(text: str, run: list[Part], following: list[Part] | None) -> list[Part]:
+def _with_shared_scale(text: str, group: list[Part], following: list[Part] | None) -> list[Part]:
     """In "$150-250k" and "2 to 3 million", the scale is the first number's too. In "500-2k" it is not."""
-    [first, *rest] = run
+    [first, *rest] = group
     if not following or rest or first.suffix or not BETWEEN_ENDS.fullmatch(text, first.span[1], following[0].span[0]):
-        return run
+        return group
     if not any(low < high for low in first.values for high in following[0].values):
-        return run
+        return group
     scales = [part._replace(span=first.span) for part in following[1:2] if part.scale]
     return [first._replace(suffix=following[0].suffix), *scales]
 
 
-def _mention(text: str, run: list[Part], within: Span) -> Mention:
-    start, end = run[0].span[0], run[-1].span[1]
+def _mention(text: str, group: list[Part], within: Span) -> Mention:
+    start, end = group[0].span[0], group[-1].span[1]
     before = next(BEFORE.finditer(text, max(start - 20, within[0]), start))
     after = next(AFTER.finditer(text, end, within[1]))
-    sizes, suffix, is_money = _sizes(run), run[0].suffix, before["money"] or after["money"]
+    sizes, suffix, is_money = _sizes(group), group[0].suffix, before["money"] or after["money"]
     for pattern, scale in SUFFIXES.items():
         if re.fullmatch(pattern, suffix, re.IGNORECASE):
             scaled = [size * scale for size in sizes]

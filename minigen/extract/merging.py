@@ -1,4 +1,7 @@
-"""Join the answers of the chunks into one, in the text's order and without repeats. The cost is linear in the items."""
+"""Join the answers of the chunks into one, in the text's order and without repeats.
+
+An item is compared only with those of the chunks that overlap its own, so the cost is linear in the text.
+"""
 
 import itertools
 import json
@@ -22,10 +25,10 @@ def absorb(node: Node, later: Node, text: str) -> None:
         node.value += later.value
     elif is_alike and node.is_quote and node.span and later.span and node.meets(later):  # a border may have cut either
         node.span = min(node.span[0], later.span[0]), max(node.span[1], later.span[1])
-        node.value = later.value = text[slice(*node.span)]
+        node.value = later.value = text[slice(*node.span)]  # so that neither is reported as dropped
     elif node.value is None or (later.is_in_text and not node.is_in_text):
         node.shape, node.value, node.span = later.shape, later.value, later.span
-    node.chunk = later.chunk
+    node.chunk = later.chunk  # an item then takes in no second one from that chunk
 
 
 def tidy(node: Node, text: str, is_row: bool = False) -> None:
@@ -39,7 +42,7 @@ def tidy(node: Node, text: str, is_row: bool = False) -> None:
     if is_list and (is_of_names or node.shape.keywords.get("uniqueItems")):
         first_of_equals: dict[str, Node] = {}
         for item in node.value:
-            first_of_equals.setdefault(json.dumps(item.plain(), sort_keys=True), item)
+            first_of_equals.setdefault(json.dumps(json.loads(item.json()), sort_keys=True), item)
         node.value = list(first_of_equals.values())
 
 
@@ -75,7 +78,8 @@ def _is_same(item: Node, earlier: Node) -> bool:
     if item.chunk == earlier.chunk:  # the model wrote it twice
         return bool(pairs) and item.json() == earlier.json() and all(one.span == other.span for one, other in telling)
     if telling:  # both chunks hold it, though a border may have cut it in one
-        return all(one.meets(other) for one, other in telling)
+        differing = [(one, other) for one, other in pairs if one.value != other.value]  # two rows may share a quote
+        return all(one.meets(other) for one, other in telling + differing)
     if item.is_in_text and earlier.is_in_text:  # a chunk begins below the heading of a nested list
         return any(one.meets(other) for (_, one), (_, other) in itertools.product(item.leaves(), earlier.leaves()))
     return item.json() == earlier.json()

@@ -61,7 +61,7 @@ class Walk(NamedTuple):
     blocks: frozenset[Block] = frozenset()  # the tokens that end inside it
     leftovers: tuple[Leftovers, ...] = ()  # and those that go on past its end
     context_dependent: frozenset[int] = frozenset()  # tokens that may yet be refused, and must be tried one by one
-    most_left: float = 0  # bytes in the longest completion after any of the other tokens
+    longest_completion: float = 0  # bytes in the longest completion after any of the other tokens
 
 
 NO_WALK = Walk()
@@ -75,7 +75,7 @@ class TableRun:
     ends: mx.array  # each token's state
     block: Block
     accepts: bytes  # for each node of the trie
-    most_left: int
+    longest_completion: int
 
 
 class TableLeftovers(NamedTuple):
@@ -93,18 +93,18 @@ class TableLeftovers(NamedTuple):
 class LengthLimits(NamedTuple):
     """What the counts that a run has left out still ask, in characters."""
 
-    to_close: float  # a token that closes the string needs at least so many
+    min_to_close: float  # a token that closes the string needs at least so many
     surely_fits: float  # up to so many, for a token and the shortest ending after it, the run is right
     may_fit: float  # and past so many, no match is that long
-    of_token: float  # for a longer token the run may be wrong, whatever follows
+    exact_for: float  # for a longer token the run may be wrong, whatever follows
 
-    def verdict(self, count: int, needed: int | None, closes: bool) -> bytes:
-        """For a token of `count` characters, after which the run needs `needed` more, or None at a dead end."""
-        if needed is None or (closes and count < self.to_close):
+    def verdict(self, length: int, needed: int | None, closes: bool) -> bytes:
+        """For a token of `length` characters, after which the run needs `needed` more, or None at a dead end."""
+        if needed is None or (closes and length < self.min_to_close):
             return FORBIDDEN
-        if count + needed <= self.surely_fits and count <= self.of_token:
+        if length + needed <= self.surely_fits and length <= self.exact_for:
             return ALLOWED
-        return TRY_IT if count + needed <= self.may_fit else FORBIDDEN
+        return TRY_IT if length + needed <= self.may_fit else FORBIDDEN
 
 
 class Lexemes:
@@ -118,7 +118,7 @@ class Lexemes:
         for number, (node, parent) in enumerate(zip(self._levels.nodes[1:], self._levels.parents[1:]), 1):
             self._by_last_byte[node[-1]][0].append(number)
             self._by_last_byte[node[-1]][1].append(parent)
-        self._character_counts = {  # by a lexeme's closer
+        self._lengths = {  # by a lexeme's closer
             QUOTE: mx.array(list(map(_count_json_characters, texts))),
             EPSILON: mx.array(list(map(_count_characters, texts))),
         }
@@ -172,7 +172,7 @@ class Lexemes:
         return [ends[state] for state in sizes], max(sizes.values(), default=0)
 
     def _walk_of(
-        self, groups: list[Sequence[int]], most_left: int, leftovers: list[Trie], runs: list[TableRun]
+        self, groups: list[Sequence[int]], longest_completion: int, leftovers: list[Trie], runs: list[TableRun]
     ) -> Walk:
         blocks = [run.block for run in runs]
         if ids := tuple(itertools.chain(*groups)):
@@ -183,8 +183,12 @@ class Lexemes:
         if small := [node for node in leftovers if node.children and not node.is_large]:
             going_on.append(small[0] if len(small) == 1 else self._merged(frozenset(small)))
         going_on += [TableLeftovers(self, run) for run in runs]
-        most_left = max([most_left, *(run.most_left for run in runs)])
-        return Walk(frozenset(blocks), tuple(going_on), most_left=most_left) if blocks or going_on else NO_WALK
+        longest_completion = max([longest_completion, *(run.longest_completion for run in runs)])
+        return (
+            Walk(frozenset(blocks), tuple(going_on), longest_completion=longest_completion)
+            if blocks or going_on
+            else NO_WALK
+        )
 
     @memo
     def _merged(self, nodes: frozenset[Trie]) -> Trie:
@@ -265,10 +269,10 @@ class Lexemes:
         # No token comes to this many characters, even with the shortest ending after it.
         out_of_reach = 1 + self.longest + max(filter(None, self._characters_needed(run)), default=0)
         limits = LengthLimits(
-            to_close=min(uncounted.low, out_of_reach),
+            min_to_close=min(uncounted.low, out_of_reach),
             surely_fits=min(uncounted.high, out_of_reach),
             may_fit=min(max_length(lexeme.text), out_of_reach),
-            of_token=min(uncounted.exact_for, out_of_reach),
+            exact_for=min(uncounted.exact_for, out_of_reach),
         )
         if limits == (0, out_of_reach, out_of_reach, out_of_reach):  # the counts make no difference yet
             return self._walk_of([], 0, [], [run])
@@ -279,9 +283,19 @@ class Lexemes:
 
         # A token that runs past the end must have met the lower count, which its length alone does not show.
         alike_up_to = 0 if uncounted.low else min(uncounted.high, uncounted.exact_for)
+        # The real completion may be longer than the run's, by what the lower count needs. If that was capped, no
+        # bound is known.
         padding = rest.size if uncounted.low and (rest := self.completer.of(lexeme)) else 0
-        most_left = math.inf if uncounted.exact_for < math.inf else max(run.most_left + padding, tried.most_left)
-        return Walk(tried.blocks | {allowed}, (TableLeftovers(self, run, lexeme, alike_up_to),), most_left=most_left)
+        longest_completion = (
+            math.inf
+            if uncounted.exact_for < math.inf
+            else max(run.longest_completion + padding, tried.longest_completion)
+        )
+        return Walk(
+            tried.blocks | {allowed},
+            (TableLeftovers(self, run, lexeme, alike_up_to),),
+            longest_completion=longest_completion,
+        )
 
     def _try_each(self, lexeme: Encoded, tokens: list[int]) -> Walk:
         """By derivatives. Tokens that the lexeme cannot tell apart, as `.+` cannot "abc" and "xyz", are tried once."""
@@ -295,16 +309,16 @@ class Lexemes:
     @memo
     def _by_length(self, run: TableRun, closer: Term, limits: LengthLimits) -> tuple[Block, list[int]]:
         """The tokens that are surely allowed, and those that must be tried. One gather judges them all."""
-        counts = self._character_counts[closer]  # [vocabulary]
+        lengths = self._lengths[closer]  # [vocabulary]
 
         @functools.cache
         def verdicts(needed: int | None, closes: bool) -> bytes:
-            return b"".join(limits.verdict(count, needed, closes) for count in range(self.longest + 1))
+            return b"".join(limits.verdict(length, needed, closes) for length in range(self.longest + 1))
 
         rows = [verdicts(needed, state is EPSILON) for state, needed in zip(run.terms, self._characters_needed(run))]
         table = mx.array(memoryview(b"".join(rows))).reshape(len(rows), -1, stream=cpu.stream)  # type: ignore[arg-type]
-        [by_token] = as_bytes(gather(table, run.ends, counts))  # the table is [states, counts of characters]
-        flags, labels = by_token.replace(TRY_IT, FORBIDDEN), (view(run.ends), view(counts))
+        [by_token] = as_bytes(gather(table, run.ends, lengths))  # the table is [states, lengths]
+        flags, labels = by_token.replace(TRY_IT, FORBIDDEN), (view(run.ends), view(lengths))
         to_try = [token.start() for token in itertools.islice(re.finditer(TRY_IT, by_token), MAX_TRIED + 1)]
         cache_budget.spend(len(flags) + 40 * len(to_try))
         return Block((), flags, lambda: itertools.compress(enumerate(zip(*labels)), flags)), to_try

@@ -32,11 +32,11 @@ class VocabularyIndex:
         self._masks: LRUCache[bytes] = LRUCache(MASK_CACHE_BYTES)
         cache_budget.watch(self._masks)
 
-    def mask(self, term: Term, with_repeats: bool) -> bytes:
-        """`with_repeats` leaves in the tokens that only a stateful term would refuse."""
+    def mask(self, term: Term, with_duplicates: bool) -> bytes:
+        """`with_duplicates` leaves in the tokens that only a stateful term would refuse."""
         walk = self.walker.walk(term, self.root, False)
         mask = self._union(walk.blocks, term.nullable)
-        refused = self._refused(term) if walk.context_dependent and not with_repeats else None
+        refused = self._refused(term) if walk.context_dependent and not with_duplicates else None
         return without(mask, refused) if refused else mask
 
     @memo
@@ -51,7 +51,7 @@ class VocabularyIndex:
         There are no lists if all those completions are known to fit in `max_bytes` bytes.
         """
         walk = self.walker.walk(term, self.root, True)
-        return self._classes(walk.blocks) if walk.most_left > max_bytes else [], walk.context_dependent
+        return self._classes(walk.blocks) if walk.longest_completion > max_bytes else [], walk.context_dependent
 
     @memo
     def _classes(self, blocks: frozenset[Block]) -> list[list[int]]:

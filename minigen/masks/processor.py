@@ -28,8 +28,8 @@ class Position(NamedTuple):
 class Answer:
     """One that the processor has seen begin. A list of tokens is known by its digest."""
 
-    def __init__(self, is_drafted: bool) -> None:
-        self.is_drafted = is_drafted  # only then may it go back
+    def __init__(self, may_go_back: bool) -> None:
+        self.may_go_back = may_go_back  # only then may it go back
         self.history: dict[bytes, Position] = {}  # its last positions, by the tokens up to each
         self.newest = b""  # the tokens at which it now stands
 
@@ -65,8 +65,8 @@ class LogitsProcessor:
             position = self._advanced(answer.history[before], tokens[-1])
             self._answers.remove(answer)
         else:
-            answer, position = Answer(is_drafted=len(tokens) == 1), Position(self._start, 0)
-        is_over = is_end and not answer.is_drafted  # a later prompt may then start like any part of it
+            answer, position = Answer(may_go_back=len(tokens) == 1), Position(self._start, 0)
+        is_over = is_end and not answer.may_go_back  # a later prompt may then start like any part of it
         answer.move_to(_digest(tokens), position, 0 if is_over else MAX_STEPS_BACK)
         self._answers.appendleft(answer)
         return position
@@ -78,8 +78,9 @@ class LogitsProcessor:
         if not visitors:
             return None
         # Equal prompts in a batch give equal answers, and any of those will do. Two that began at different tokens
-        # have different states here, and there is no telling which is meant.
-        candidates = [answer for answer in visitors if answer.is_drafted or answer.newest == before]
+        # have different states here, and there is no telling which is meant. With no candidate at all, the tokens
+        # go back in an answer that has no draft.
+        candidates = [answer for answer in visitors if answer.may_go_back or answer.newest == before]
         if len({answer.history[before].written for answer in candidates}) != 1:
             raise _ambiguous("these tokens branch off an answer that has not ended")
         return candidates[0]

@@ -95,9 +95,9 @@ class TokenGuide(BaseGuide):
             raise ConstraintError("every match needs a byte that this vocabulary has no token for")
         self.start = State(term, completion)
 
-    def mask(self, state: State, with_repeats: bool = False) -> bytes:
-        """`with_repeats` adds the tokens that `advance` refuses only because a distinct value would repeat."""
-        mask = self.index.mask(state.term, with_repeats)
+    def mask(self, state: State, with_duplicates: bool = False) -> bytes:
+        """`with_duplicates` adds the tokens that `advance` refuses only because a distinct value would repeat."""
+        mask = self.index.mask(state.term, with_duplicates)
         toward_the_end = self.index.root.along(state.completion.pieces())
         if all(map(mask.__getitem__, toward_the_end)):
             return mask

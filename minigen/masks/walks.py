@@ -52,7 +52,7 @@ class Walker:
     def _walk_stacks(self, start: Term, trie: Trie, for_budget: bool) -> Walk:
         """With a list of what is left to do, since a recursion could go one deeper for each byte of a token."""
         blocks, leftovers, context_dependent = set[Block](), set[Leftovers](), set[int]()
-        most_left = 0.0
+        longest_completion = 0.0
         waiting: list[tuple[Term, Leftovers]] = [(start, trie)]
         seen = set(waiting)
         for term, tokens in waiting:
@@ -63,7 +63,7 @@ class Walker:
                 if walk is NO_WALK or not (rest := self.completer.of(tail)):
                     continue
                 blocks |= walk.blocks
-                most_left = max(most_left, walk.most_left + rest.size)
+                longest_completion = max(longest_completion, walk.longest_completion + rest.size)
                 context_dependent |= walk.context_dependent
                 if tail.nullable:
                     leftovers.update(walk.leftovers)
@@ -73,7 +73,7 @@ class Walker:
                         waiting.append((tail, following))
         if not blocks and not leftovers:
             return NO_WALK
-        return Walk(frozenset(blocks), tuple(leftovers), frozenset(context_dependent), most_left)
+        return Walk(frozenset(blocks), tuple(leftovers), frozenset(context_dependent), longest_completion)
 
 
 def _starts(head: Term) -> frozenset[int]:

@@ -6,7 +6,7 @@ repeat, which then stays in its context but leaves the text. If repeats use up t
     The model has written    The answer reads    The policy
     ["kiwi","fig","kiwi"     ["kiwi","fig"       drops the repeat
     ...,"fig","fig","f       ["kiwi","fig"]      cuts the repeats when the budget runs out, and closes the list
-    the same, with minItems  ["kiwi","fig",      cuts them, and at the next repeat rules out its first word
+    the same, with minItems  ["kiwi","fig",      cuts them, and at the next repeat rules out its first free token
 
 Each repeat costs a comparison with every item of its list.
 """
@@ -25,7 +25,7 @@ from minigen.policies.forcing import Forcing, last_within
 from minigen.policies.repeats import Item, compact
 from minigen.policies.tracker import progress_of
 
-MAX_BANS = 16  # first words that are ruled out for one item
+MAX_BANS = 16  # first tokens that are ruled out for one item
 
 
 class Dropping(NamedTuple):
@@ -52,38 +52,35 @@ class Duplicates(Policy):
     guide: TokenGuide
     forcing: Forcing
 
-    def next_state(self, job: BaseJob, before: Snapshot, snapshot: Snapshot) -> Dropping:
-        return self.initial_state
-
     def before_sample(self, job: BaseJob, snapshot: Snapshot) -> tuple[bytes, str] | None:
         cursor, own = progress_of(snapshot).cursor, snapshot.policy_states[Duplicates]
         if own.strict or not cursor or cursor.in_key or not cursor.arrays():
             return None
         if snapshot.reason == "length":  # there is no room for a repeat, and the budget's mask must decide
             return None
-        mask = without(self.guide.mask(snapshot.state, with_repeats=True), own.banned)
+        mask = without(self.guide.mask(snapshot.state, with_duplicates=True), own.banned)
         cause = "duplicates" if own.banned else ""
         return (mask, cause) if 1 in mask else None
 
     def after_sample(self, job: BaseJob, snapshot: Snapshot) -> Snapshot | None:
         if snapshot.state is None:  # this policy's mask let the token pass, and the guide refused it as a repeat
-            return self._past_the_repeat(job) or self._mask_the_repeat(job)
+            return self._past_the_duplicate(job) or self._mask_the_duplicate(job)
         has_run_out = self.guide.within(snapshot.state, job.max_tokens - snapshot.position) is None
-        if has_run_out and _is_repeating(job, snapshot):
+        if has_run_out and _is_repeating(job, snapshot):  # the budget would complete "f" to a junk item
             return self._cut(job, last_drop(job.last).offset)
         return None
 
-    def _past_the_repeat(self, job: BaseJob) -> Snapshot | None:
+    def _past_the_duplicate(self, job: BaseJob) -> Snapshot | None:
         """Where the answer goes on without the repeat. None if the budget or the constraint leaves no such place."""
-        if not (repeat := _find_repeat(job)):
+        if not (duplicate := _find_duplicate(job)):
             return None
-        was_cut_before = last_drop(job.last).refunded > 0
-        if was_cut_before and not self.forcing.close_at(job, repeat.last.end, b"]", ""):
+        was_cut_before = last_drop(job.last).refunded > 0  # anywhere in this answer
+        if was_cut_before and not self.forcing.close_at(job, duplicate.last.end, b"]", ""):
             # The list is too short to end, and to drop repeats until the budget runs out would only get here again.
-            return self._choose_again(job, repeat)
-        return self._drop(job, repeat) or self._cut(job, repeat.last.end)
+            return self._choose_again(job, duplicate)
+        return self._drop(job, duplicate) or self._cut(job, duplicate.last.end)
 
-    def _mask_the_repeat(self, job: BaseJob) -> Snapshot:
+    def _mask_the_duplicate(self, job: BaseJob) -> Snapshot:
         """The last resort: sample again under the guide's own mask. If even that was tried, write the completion."""
         own = job.last.policy_states[Duplicates]
         if own.strict:
@@ -96,21 +93,21 @@ class Duplicates(Policy):
         arrays = cursor.arrays() if cursor else []
         return arrays[0][1].end if arrays else job.last.size
 
-    def _drop(self, job: BaseJob, repeat: Duplicate) -> Snapshot | None:
+    def _drop(self, job: BaseJob, duplicate: Duplicate) -> Snapshot | None:
         """Go back to the last item. The model reads the whole repeat, while the answer gains only what joins up."""
-        base = last_within(job, repeat.last.end)
+        base = last_within(job, duplicate.last.end)
         since = job.history[base.position + 1 :]  # the last of these has the token that the guide refused
-        read = [snapshot.token for snapshot in since] + list(self.guide.fewest_tokens(repeat.missing))
-        joining = self.guide.fewest_tokens(bytes(job.text[base.size : repeat.last.end]) + repeat.beyond)
+        read = [snapshot.token for snapshot in since] + list(self.guide.fewest_tokens(duplicate.missing))
+        joining = self.guide.fewest_tokens(bytes(job.text[base.size : duplicate.last.end]) + duplicate.beyond)
         state = job.state_after(base.state, joining)
         room = job.max_tokens - base.position - max(len(read), len(joining))
         if state is None or not self.guide.fits(state, room):
             return None
-        dropped, earlier = bytes(job.text[repeat.last.end :]).removesuffix(repeat.beyond), last_drop(job.last)
+        dropped, earlier = bytes(job.text[duplicate.last.end :]).removesuffix(duplicate.beyond), last_drop(job.last)
         snapshot = with_check(None, _rewritten, job, base, read, joining)  # if stopped halfway, it could not start over
         snapshot = snapshot.with_policy_state(Duplicates, Dropping(since[-1].position))
         return with_drop(
-            snapshot, Drop(repeat.last.end, dropped + repeat.missing, earlier.refunded, earlier, "duplicates")
+            snapshot, Drop(duplicate.last.end, dropped + duplicate.missing, earlier.refunded, earlier, "duplicates")
         )
 
     def _cut(self, job: BaseJob, offset: int) -> Snapshot | None:
@@ -118,11 +115,11 @@ class Duplicates(Policy):
         closed = self.forcing.close_at(job, offset, b"]", "duplicates")
         return cut_at(job, offset, closed or self.forcing.close_at(job, offset, b",", "duplicates"))
 
-    def _choose_again(self, job: BaseJob, repeat: Duplicate) -> Snapshot | None:
-        """The list may not end yet. Go back to the item's first word, and rule out the one that was chosen."""
-        for snapshot in job.history[last_within(job, repeat.start).position : job.last.position]:
+    def _choose_again(self, job: BaseJob, duplicate: Duplicate) -> Snapshot | None:
+        """The list may not end yet. Go back to the item's first free token, and rule out the one that was chosen."""
+        for snapshot in job.history[last_within(job, duplicate.start).position : job.last.position]:
             cursor, own = progress_of(snapshot).cursor, snapshot.policy_states[Duplicates]
-            if cursor and cursor.last_free >= repeat.start and len(own.banned) < MAX_BANS:
+            if cursor and cursor.last_free >= duplicate.start and len(own.banned) < MAX_BANS:
                 chosen = job.history[snapshot.position + 1].token
                 return snapshot.with_policy_state(Duplicates, own._replace(banned=(*own.banned, chosen)))
         return None
@@ -142,7 +139,7 @@ def _is_repeating(job: BaseJob, snapshot: Snapshot) -> bool:
     return any(item.text.startswith(compact(job.text[start:])) for start, last in lists for item in last.and_earlier())
 
 
-def _find_repeat(job: BaseJob) -> Duplicate | None:
+def _find_duplicate(job: BaseJob) -> Duplicate | None:
     """The guide has refused the newest token. Find the array in which it was copying an item."""
     cursor = progress_of(job.last).cursor
     for start, last in cursor.arrays() if cursor else ():

@@ -165,12 +165,12 @@ class Layout(metaclass=Interned):
         return dict(classes)
 
     @functools.cached_property
-    def cuts(self) -> list[Keys]:
-        """Ways to cut the keys in two, so that each part can be completed by itself. The coarsest cut comes first.
+    def partitions(self) -> list[Keys]:
+        """Ways to cut the keys in two, so that each part can be completed by itself. The coarsest comes first.
 
-        Keys that rules tie together form a group, and no cut goes through one. The groups are numbered in the order in
-        which they may be written, and a cut holds those with a 1 at some place of their binary number. For the four
-        groups a, b, c, d, the cuts are {c, d} and then {b, d}.
+        Keys that rules tie together form a group, and no partition goes through one. The groups are numbered in the
+        order in which they may be written, and one part holds those with a 1 at some place of their binary number. For
+        the four groups a, b, c, d, those parts are {c, d} and then {b, d}.
         """
         singles = [1 << key for key in self._choices(self.useful) if isinstance(key, int)] + [self.others]
         tied = _merged(map(self._with_keys_between, _merged(self._ties)))

@@ -149,7 +149,7 @@ def keys_in(formula: Formula) -> frozenset[Key]:
 
 
 def outcomes(start: Case, key: Key, key_fits: frozenset[Formula], disjoint: bool) -> list[Case]:
-    """The ways to add a member, given what is asked of it so far. If `disjoint`, no value belongs to two of them.
+    """The ways to add a member, given what is asked of it so far. If `disjoint`, no scalar belongs to two of them.
 
     Each schema that the rules test the member against splits every case in two: it fits, or it fails.
     """
@@ -188,7 +188,8 @@ def _split(case: Case, schema: Formula, uses: tuple[Use, ...], disjoint: bool) -
 
     Under "at least one item is 0", an item that fits leaves no rule, and one that fails leaves the rule as it was. To
     fail is never an advantage there. So the second case need not demand "not 0": a 0 that is written under it merely
-    goes uncounted. That spares a negation, which would narrow what can be generated.
+    goes uncounted. That spares a negation, which would narrow what can be generated. In general, negation sits only on
+    facts, so a side that helps no fact leaves the stricter rules, and any value may be written under it.
     """
     if_fits, if_fails = _after_member(case.rest, schema, uses), _after_member(case.rest, not_(schema), uses)
     if schema is TRUE or if_fits is if_fails:  # the test makes no difference
@@ -197,7 +198,7 @@ def _split(case: Case, schema: Formula, uses: tuple[Use, ...], disjoint: bool) -
     sides = [side for side in (fitting, failing) if side.rest is not FALSE]
     if len(sides) == 2:
         sides = [side for side in sides if not is_void(side.value)]
-    if disjoint and is_scalar(case.value):
+    if disjoint and is_scalar(case.value):  # to negate the schema of an array or an object would lose many texts
         return sides
     advantages = set()
     for fact, should_hold in uses:

@@ -162,7 +162,7 @@ class Distinct(Stateful):
         return rest if isinstance(rest, Failure) else join(value, rest)
 
     def _fill(self, required: RequiredValues, completer: Completer) -> Text | None:
-        """Take all of a run's values from one list, which spares a search for each."""
+        """Take all the required values from one list, which spares a search for each."""
         between, end = completer.of(required.between), completer.of(required.end)
         unused = _unused_values(required, self.continuation.is_key, completer)[: required.count]
         if not between or not end or len(unused) < required.count:

@@ -350,7 +350,7 @@ class Missing(WithSubsets):
         layout, left = self.properties.layout, self.properties.left
         if self.properties.may_end:
             return [CLOSE_OBJECT if left & layout.others else EPSILON]
-        for later in layout.cuts:
+        for later in layout.partitions:
             if left & later and left & ~later:
                 return [cat(self._among(~later), self._among(later))]
         return (cat(NEXT_KEY, members) for members in self.properties.helpful(self.skipped))

@@ -93,6 +93,7 @@ def test_closing_gives_back_the_weights_and_the_caches(kernels, tmp_path, monkey
     assert mx.get_active_memory() < before + 100_000 and mx.get_cache_memory() < 50_000_000
 
 
+@pytest.mark.heavy
 def test_engines_leave_no_threads(folder):
     script = """
         import asyncio, minigen, os, subprocess, sys

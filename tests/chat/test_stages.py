@@ -11,6 +11,7 @@ import tiny
 import minigen
 from minigen import JsonSchema, Regex, Request, RequestError
 from tests.chat.templates import FAMILIES
+from tests.generators import heavy
 from tests.scripted import scripted, writes
 
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
@@ -99,7 +100,7 @@ def test_a_call_that_cannot_be_finished_is_never_started(name, folders):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("mode", ["auto", "required", "schema", "both", "regex"])
+@pytest.mark.parametrize("mode", ["both", *heavy("auto", "required", "schema", "regex")])
 def test_all_is_whole_at_every_budget(name, mode, folders):
     engine, rng = minigen.load(folders[name]), random.Random(name + mode)
     options = {"tools": TOOLS} if mode in ("auto", "required", "both") else {}

@@ -6,11 +6,16 @@ import re
 import pytest
 import tiny
 
-from minigen.extract import names
+import minigen
+from minigen.extract import merging, names
 from minigen.extract.chunks import cut
 from minigen.extract.extraction import extract
+from minigen.extract.grounding import Grounder
+from minigen.extract.nodes import Node, loads
 from minigen.extract.reader import BATCHES_AHEAD
+from minigen.extract.shapes import Shape
 from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record
+from tests.generators import heavy
 
 INTEGER = {"type": "integer"}
 LINE = record(name=STRING, count=INTEGER)
@@ -32,7 +37,7 @@ def test_pieces_cover_the_text_and_overlap(seed):
     assert sum(end - start for start, end in chunks) <= 3 * len(text)
 
 
-@pytest.mark.parametrize("gap", [" ", "\n", "\n\n", ". ", "山"])
+@pytest.mark.parametrize("gap", [" ", *heavy("\n", "\n\n", ". ", "山")])
 def test_no_item_is_lost_or_cut_on_a_border(folder, gap):
     rng = random.Random(gap)
     listed = [f"N{number}{gap}M{number}{gap}Q" for number in range(40)]
@@ -299,3 +304,27 @@ def test_a_paragraph_is_searched_for_names_apart_from_the_subject_before_it(fold
         for ending in ["\n\n", ".\n\n", ".\r\n \r\n"]:
             other = " ".join(["word"] * length) + ending
             assert checked(engine, f"{other}{wanted}\n\n{other[-99:]}", listing(STRING)).value == ["kiwi"]
+
+
+@pytest.mark.parametrize("later", [[500, 700], [700], [700, 500]])
+def test_rows_that_share_a_quote_across_a_border_are_all_kept(later):
+    text, row = (
+        "Some news first. Acme paid 500 in May. It paid 700 in June.",
+        record(who=STRING, paid={"type": "number"}),
+    )
+    shape = Shape.of(minigen.JsonSchema(listing(row)), True)
+    merged = Node(shape, [], (0, len(text)))
+    for chunk, amounts in [((0, 39), [500]), ((17, len(text)), later)]:
+        answer = Node.of(shape, loads(json.dumps([{"who": "Acme", "paid": paid} for paid in amounts])), chunk)
+        Grounder(text, chunk).place(answer)
+        merging.absorb(merged, answer, text)
+    merging.tidy(merged, text)
+    assert sorted(item["paid"] for item in json.loads(merged.json())) == [500, 700]
+
+
+@pytest.mark.parametrize(
+    "noise", ["1e30 and a half", "万" * 1200, "hundred " * 1200], ids=["large", "numerals", "words"]
+)
+def test_absurd_numbers_do_not_hide_the_others(folder, noise):
+    engine = reading(folder, lambda chunk: {"seats": 42 if "42" in chunk else None})
+    assert checked(engine, f"42 seats. {noise}", record(seats={"type": ["integer", "null"]})).value == {"seats": 42}

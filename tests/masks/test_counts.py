@@ -63,8 +63,8 @@ def test_masks_equal_trying_each_token(long_tokens, seed):
         assert guide.mask(state)[1:] == bytes(rest is not None for rest in rests), (constraint, written)
         if not (allowed := [token for token, rest in enumerate(rests, 1) if rest]):
             return
-        most_left = guide.index.walker.walk(state.term, guide.index.root, True).most_left
-        assert max(rest.size for rest in rests if rest) <= most_left, (constraint, written)
+        longest_completion = guide.index.walker.walk(state.term, guide.index.root, True).longest_completion
+        assert max(rest.size for rest in rests if rest) <= longest_completion, (constraint, written)
         token = rng.choice([token for token in allowed if token > 256 or chr(token - 1) in LETTERS] or allowed)
         state, written = guide.advance(state, token), written + TOKENS[token]
 

@@ -13,6 +13,7 @@ from pydantic import UUID4, BaseModel, Field, field_validator
 from typing_extensions import TypedDict
 
 from minigen import ConstraintError, JsonSchema, Request
+from tests.generators import heavy
 
 
 class Colour(enum.Enum):
@@ -89,7 +90,7 @@ class Keyed(BaseModel):
     by_level: dict[Level, None] = Field(min_length=1)
 
 
-@pytest.mark.parametrize("model", [Home, Collections, Tree, Record, Product, LooselyDescribed, Keyed])
+@pytest.mark.parametrize("model", [Home, Keyed, *heavy(Collections, Tree, Record, Product, LooselyDescribed)])
 def test_the_value_is_an_instance(model, engine):
     constraint = JsonSchema(model)
     requests = [Request("?", constraint=constraint, max_tokens=250, temperature=2, seed=seed) for seed in range(8)]
