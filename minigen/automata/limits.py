@@ -48,9 +48,8 @@ def within_build_limit(function: Callable[[], T], what: str, source_size: int = 
     limit = MAX_BUILD_WORK + WORK_PER_CHARACTER * min(source_size, MAX_CHARACTERS)
     try:
         with contextlib.suppress(WorkStopped):
-            return with_work_limit(
-                limit - memo.cache_budget.spent, function
-            )  # within it, even if all that is cached helped
+            # Work that passes here is within the limit, even if all that is cached has helped it.
+            return with_work_limit(limit - memo.cache_budget.spent, function)
         memo.cache_budget.clear()  # the limit is above the cache budget, so that has run out already
         return with_work_limit(limit, function)
     except WorkStopped:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigen.chat.formats import DEFAULT_CALLS, CallFormat
+from minigen.chat.schemas import with_note
 from minigen.chat.template import ChatTemplate
 from minigen.core.errors import RequestError
 from minigen.core.load import Json
@@ -48,10 +49,8 @@ def render_whole(template: ChatTemplate, messages: list[Json], tools: Sequence[J
 
 def with_tools_described(messages: list[Json], tools: Sequence[Json], form: CallFormat) -> list[Json]:
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    note = TOOLS_NOTE.format(functions=functions, example=form.written(("<name>", "<arguments object>")))
-    if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
-    return [{"role": "system", "content": note}, *messages]
+    example = form.written(("<name>", "<arguments object>"))
+    return with_note(messages, TOOLS_NOTE.format(functions=functions, example=example))
 
 
 def calls_as_text(messages: list[Json], form: CallFormat = DEFAULT_CALLS) -> list[Json]:

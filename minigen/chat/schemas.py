@@ -14,10 +14,9 @@ def described(schema: Any) -> str:
     return f"Answer in JSON that fits this schema:\n{json.dumps(classes.shown(plain), ensure_ascii=False)}"
 
 
-def with_schema(messages: list[Json], schema: Any) -> list[Json]:
-    """The messages with the schema at the end of the system message, where a cached prefix covers it."""
+def with_note(messages: list[Json], note: str) -> list[Json]:
+    """The messages with a note at the end of the system message, where a cached prefix covers it."""
     first, *rest = messages
-    if first["role"] not in ("system", "developer"):
-        return [{"role": "system", "content": described(schema)}, *messages]
-    paragraphs = filter(None, [first.get("content"), described(schema)])
-    return [{**first, "content": "\n\n".join(paragraphs)}, *rest]
+    if first["role"] != "system":
+        return [{"role": "system", "content": note}, *messages]
+    return [first | {"content": "\n\n".join(filter(None, [first["content"], note]))}, *rest]

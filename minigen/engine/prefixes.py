@@ -4,6 +4,8 @@ What finished jobs leave is kept in a radix tree, so an opening that many prompt
 and "a b d", the tree has a branch "a b" with the children "c" and "d". The least recently used leaf goes first.
 """
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +15,6 @@ from minigen.core.cache import Cache
 
 MAX_LEAVES = 256  # an answer that nobody continues is of no use, and short ones would otherwise fill the whole limit
 WORTH_WAITING = 16  # tokens that another job is about to prefill, for which it pays to wait a step
-STRIDE = 256  # tokens that are compared at once
 
 
 @dataclass(eq=False)
@@ -110,8 +111,5 @@ def _copied(layers: list[mx.array], start: int, stop: int) -> list[mx.array]:
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
-    length, most = 0, min(len(first), len(second))
-    while length < most and first[length] == second[length]:
-        same_stretch = length % STRIDE == 0 and first[length : length + STRIDE] == second[length : length + STRIDE]
-        length += STRIDE if same_stretch else 1
-    return min(length, most)
+    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))

@@ -100,7 +100,7 @@ class Prompter:
         if request.thinking is not None or request.thinking_tokens == 0:
             variables = dict.fromkeys(["enable_thinking", "thinking"], _may_think(request)) | variables
         if request.shows_schema_in_chat:
-            messages = schemas.with_schema(messages, request.constraint)
+            messages = schemas.with_note(messages, schemas.described(request.constraint))
         if not request.special_tokens:
             messages = list(map(self._escaped, messages))
             tools, variables = self.tokenizer.escaped(tools), self.tokenizer.escaped(variables)

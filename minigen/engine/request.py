@@ -181,9 +181,8 @@ class Result(Generic[T]):
     dropped: list[Dropped] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"tool_calls": [], "spans": {}, "history": [], "dropped": []} | state
-        )  # older pickles lack these
+        lacking_in_older_pickles: Json = {"tool_calls": [], "spans": {}, "history": [], "dropped": []}
+        vars(self).update(lacking_in_older_pickles | state)
 
     @property
     def message(self) -> Json:

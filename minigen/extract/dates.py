@@ -134,14 +134,12 @@ def _time(found: re.Match[str], half: str = "") -> list[str]:
     if half and hour <= 12:
         hour = hour % 12 + 12 * (half == "p" and not (found["when"] == "night" and hour % 12 < 5))
     with contextlib.suppress(ValueError, KeyError):
-        clock = datetime.time(hour, minute, int(found["second"] or 0)).isoformat() + (found["fraction"] or "").replace(
-            ",", "."
-        )
+        fraction = (found["fraction"] or "").replace(",", ".")
+        clock = datetime.time(hour, minute, int(found["second"] or 0)).isoformat() + fraction
         offset = datetime.timedelta(hours=ZONES[found["zone"] or "Z"])
         if shift := re.search(r"(\D)(\d\d??):?(\d\d)?$", found["offset"] or ""):
-            offset += (1 if shift[1] == "+" else -1) * datetime.timedelta(
-                hours=int(shift[2]), minutes=int(shift[3] or 0)
-            )
+            size = datetime.timedelta(hours=int(shift[2]), minutes=int(shift[3] or 0))
+            offset += size if shift[1] == "+" else -size
         zone = datetime.time(tzinfo=datetime.timezone(offset)).isoformat()[8:].replace("+00:00", "Z")
         return [clock + zone if found["zone"] or found["offset"] else clock]
     return []

@@ -29,7 +29,7 @@ class Answer:
     """One that the processor has seen begin. A list of tokens is known by its digest."""
 
     def __init__(self, may_go_back: bool) -> None:
-        self.may_go_back = may_go_back  # only then may it go back
+        self.may_go_back = may_go_back  # as only an answer with a draft model does
         self.history: dict[bytes, Position] = {}  # its last positions, by the tokens up to each
         self.newest = b""  # the tokens at which it now stands
 

@@ -51,7 +51,7 @@ class Trie:
         return object.__getattribute__(self, name)
 
     def prefix(self) -> bytes:
-        """What the tokens of a node with one span start with."""
+        """What the tokens of a node with one range start with."""
         [(start, _, depth)] = self.ranges
         return self.tokens.texts[start][:depth]
 

@@ -29,7 +29,7 @@ class Item:
     text: bytes  # without whitespace between its parts
     start: int
     end: int
-    has_free_text: bool  # whether it holds free text
+    has_free_text: bool
 
     def and_earlier(self) -> Iterator["Item"]:
         item: Item | None = self

@@ -142,11 +142,8 @@ class Distinct(Stateful):
 
     def search(self, completer: Completer) -> Search:
         """Finish the container first, then pick a value that neither the earlier nor those later ones use."""
-        if (
-            not self.text
-            and (required := self.continuation.required_values())
-            and (filled := self._fill(required, completer))
-        ):
+        required = None if self.text else self.continuation.required_values()
+        if required and (filled := self._fill(required, completer)):
             return filled
         rest = yield self._rest()
         if isinstance(rest, Failure):
@@ -416,8 +413,8 @@ def _tokens_along(value: Term, seen: Term, trie: Trie, for_budget: bool, complet
         return frozenset(trie.everything() if seen.nullable else ())
     found = _past_a_number(trie) if seen.nullable and value.nullable else []
     shortest = completer.of(value) if trie.ended else None
-    is_shortest_taken = shortest and derive_all(seen, shortest.text()).nullable
-    if is_shortest_taken and (for_budget or not _match_except(value, seen, completer)):
+    is_shortest_seen = shortest and derive_all(seen, shortest.text()).nullable
+    if is_shortest_seen and (for_budget or not _match_except(value, seen, completer)):
         found += trie.ended
     steps = [(derive(value, byte), after, child) for byte, child, after in trie.steps(seen)]
     return frozenset(found).union(

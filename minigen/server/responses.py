@@ -202,9 +202,8 @@ def _messages(fields: Fields) -> list[Json]:
                 else:
                     messages.append({"role": role, "content": content})
             case "reasoning":
-                if thought := shared.text_of(item, "content", TEXT_PARTS) or shared.text_of(
-                    item, "summary", TEXT_PARTS
-                ):
+                thought = shared.text_of(item, "content", TEXT_PARTS) or shared.text_of(item, "summary", TEXT_PARTS)
+                if thought:
                     turn("reasoning", "content", "tool_calls")["reasoning"] = thought
             case "function_call":
                 function = {"name": item.need("name", str), "arguments": item.take("arguments")}
