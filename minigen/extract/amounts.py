@@ -55,10 +55,12 @@ PART = re.compile(
 )
 BETWEEN_PARTS = re.compile(r"[-\s]{0,3}(?P<and>and\s)?(?:an?\s|of\sa\s)?", re.IGNORECASE)
 BETWEEN_ENDS = re.compile(rf" ?(?:[-–]|to|and) ?{CURRENCY}?")  # of a range
-# A dash after a letter or a digit is a hyphen. One with a space after it may be a minus or a bullet.
+# A dash after a letter or a digit is a hyphen. One with a space after it may be a minus or a bullet. The currency
+# before a range, as in "$150-250k", is that of both ends.
 BEFORE = re.compile(
     rf"(?:(?P<bracket>\()|(?P<minus>(?<![A-Za-zÀ-ž\d)%°.-])[-−–](?P<gap> )?|\b(?i:minus|negative) |[負负]|マイナス)"
-    rf"|\b(?P<less>menos?|moins) )?(?P<money>{CURRENCY} ?(?P<inner_minus>[-−–](?=\Z))?)?\Z"
+    rf"|\b(?P<less>menos?|moins) )?"
+    rf"(?P<money>{CURRENCY} ?(?:(?P<inner_minus>[-−–])|[\d.,]+[A-Za-z]? ?(?:[-–]|to) ?)?)?\Z"
 )
 AFTER = re.compile(rf"(?P<trailing>-(?![\w-]| ?[a-z\d{_SYMBOLS}]))?(?P<money> ?{CURRENCY})?(?P<bracket>\))?")
 IN_A_ROW_OF_CELLS = re.compile(r"(?<=[^\s\d],)|[\d.,]+,[^\W\d]")  # a comma beside it has no space after it

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from minigen.extract.amounts import LETTER, ORDINALS, Mention, numbers
 from minigen.extract.chunks import Span
 
-MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august", "september", "october"]
-MONTHS += ["november", "december"]
+MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 MONTH_NUMBERS = {name: number for number, month in enumerate(MONTHS, 1) for name in (month, month[:3])} | {"sept": 9}
 SHORT_YEARS = range(1935, 2069)  # those that two digits may stand for. POSIX's rule ends at 2068.
 ZONES = {"Z": 0, "UT": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EST": -5, "EDT": -4, "PST": -8, "PDT": -7}

@@ -23,6 +23,7 @@ from minigen.extract.questions import (
 )
 from minigen.extract.reader import ProgressCallback, Reader
 from minigen.extract.shapes import Shape
+from minigen.schema.classes import OWN_PATTERN
 
 MIN_CHUNK_SIZE = 16
 OWN_OPTIONS = {"constraint", "tools", "raw", "logprobs", "show_schema", "continue_final_message"}
@@ -135,7 +136,7 @@ def _what_is_lacking(root: Node) -> str:
     problem = f"the text has nothing that fits the schema at #{pointer}"
     if node.value is not None:
         problem += f"; what was found is {node.json():.200}"
-    if "time" in str(node.shape.keywords.get("format")) and not node.shape.is_python_type:
+    if "time" in str(node.shape.keywords.get("format")) and OWN_PATTERN not in node.shape.keywords:
         problem += "; this format demands a time zone"
     remedy = "lower minItems" if "minItems" in node.shape.keywords else "allow null there"
     return f"{problem}; {remedy}, or set x-quote to false to let the model write it freely"

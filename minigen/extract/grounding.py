@@ -82,11 +82,9 @@ class Grounder:
             return copies
         if not isinstance(leaf.value, Number):
             return copies or self._stating(leaf)
-        # 22.5 for "22,5 millones" has the wrong size, but its digits still show the place.
-        digits = _significant(leaf.value)
         spans = [mention.span for mention in self.mentions(leaf.kinds)]
-        alike = [span for span in spans if len(digits) > 1 and _significant(self.text[slice(*span)]) == digits]
-        return self._stating(leaf) or copies or alike
+        garbled = [span for span in spans if _is_garbled(leaf.value, self.text[slice(*span)])]
+        return self._stating(leaf) or copies or garbled
 
     def _meaning(self, leaf: Node) -> set[Any]:
         """What the model's own words state. It may have rounded a fraction, as in 0.33 for ⅓."""
@@ -114,8 +112,16 @@ class Grounder:
         return self.text[min(one[1], other[1]) : max(one[0], other[0]) + 1]
 
 
-def _significant(number: str) -> str:
-    return re.sub(r"\D", "", number).strip("0")
+def _is_garbled(number: str, words: str) -> bool:
+    """Whether the model's number is wrong, but still shows which words it meant.
+
+    It may have their digits at another size, as 22.5 has for "22,5 millones". Or the model has copied the numerator
+    of a fraction, and gone on with its decimals: 1.5 for "1/2".
+    """
+    if fraction := re.fullmatch(r"(\d)/([2-9])", words):
+        return number.startswith(f"{fraction[1]}.{10 * int(fraction[1]) // int(fraction[2])}")
+    ours, theirs = (re.sub(r"\D", "", each).strip("0") for each in (number, words))
+    return len(ours) > 1 and ours == theirs
 
 
 def _drop_borrowed_words(node: Node) -> None:

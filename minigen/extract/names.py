@@ -9,6 +9,7 @@ Measured on Granite 4.0 350M, the search raises F1 from 0.28 to 0.53 on articles
 
 import contextlib
 import re
+from dataclasses import replace
 
 from minigen.core.errors import RequestError
 from minigen.extract.chunks import overlap
@@ -84,7 +85,7 @@ def search(reader: Reader, question: Question, size: int | None, is_of_names: bo
 
 def _check_alone(reader: Reader, request: ChunkRequest, items: list[Node], first: list[Node]) -> None:
     """Drop each item that the model does not list when that is the whole text, unless the first answer had it too."""
-    item_of = {request.on(item.place): item for item in items}
+    item_of = {replace(request, chunk=item.place): item for item in items}
     alone: dict[Node, float] = {}  # the likelihood of each that is listed again
     for each, answer in reader.read(list(item_of)):
         if likelihoods := [listed.likelihood for listed in answer.value if listed.span]:

@@ -8,6 +8,7 @@ from typing import Any
 from minigen.extract.chunks import Span, overlap
 from minigen.extract.mentions import Kinds, Phrase
 from minigen.extract.shapes import Shape
+from minigen.schema.document import pointer_step
 
 
 class Number(str):
@@ -116,10 +117,6 @@ class Node:
 
     def json(self) -> str:
         return dumps(self.plain())
-
-
-def pointer_step(step: str | int) -> str:
-    return "/" + str(step).replace("~", "~0").replace("/", "~1")
 
 
 def loads(text: str) -> Any:

@@ -77,12 +77,14 @@ def _read_unknown_words(reader: Reader, cases: list[Pending]) -> None:
         case.candidates = []
     worth_translating = [case for case in cases if possible[case] or _may_be_spelled_out(case)]
     for case, english in _ask(reader, worth_translating, _translation):
-        read = mentions.candidates_in(case.leaf.kinds, english or "")
+        if english in (None, case.words):  # they are English already, or beyond the model
+            continue
+        read = mentions.candidates_in(case.leaf.kinds, english)
         if possible[case]:
             # English that shows nothing new may have lost a scale, so the next question must agree with it.
             agreed = possible[case].intersection(read)
             case.candidates, possible[case] = sorted(agreed.difference(known[case])), agreed or possible[case]
-        elif _words_of(case.words).isdisjoint(_words_of(english or "")):  # a word that stayed was not understood
+        elif _words_of(case.words).isdisjoint(_words_of(english)):  # a word that stayed was not understood
             case.candidates = read
     for case, value in _ask(reader, [case for case in cases if possible[case] and not case.candidates], _value):
         # Null says that the next words add nothing.

@@ -6,7 +6,8 @@ A part that does not fit takes with it the smallest item or optional field that 
 import re
 
 from minigen.engine.request import Dropped
-from minigen.extract.nodes import Node, pointer_step
+from minigen.extract.nodes import Node
+from minigen.schema.document import pointer_step
 
 
 def prune(node: Node) -> bool:

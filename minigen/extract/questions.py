@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from minigen.chat.schemas import described
 from minigen.core.load import Json
-from minigen.extract.nodes import Node, pointer_step
+from minigen.extract.nodes import Node
 from minigen.extract.shapes import Shape
+from minigen.schema.document import pointer_step
 
 # The most characters in a chunk. A small model lists only a few items at once, but a single field needs context.
 SHORT_TEXT, ITEMS_CHUNK, FIELDS_CHUNK = 2000, 1200, 8000
@@ -119,7 +120,8 @@ def listing(name: str) -> str:
 def allowed(shape: Shape, skips_lists: bool, is_partial: bool) -> Json:
     """The schema of one chunk's answer. It lets the model say "none", which a mask would turn into an invention.
 
-    If `is_partial`, the chunk may lack even a label or a list that the whole text must have.
+    If `is_partial`, the chunk may lack even a label or a list that the whole text must have. In a list, "none"
+    is the closing bracket: offered null as an item, a model may write nothing else.
     """
     if shape.is_list:
         return {"type": "array", "items": allowed(shape.item, skips_lists=False, is_partial=False)}
@@ -127,12 +129,13 @@ def allowed(shape: Shape, skips_lists: bool, is_partial: bool) -> Json:
         fields = {}
         for key, field in _asked_fields(shape, skips_lists).items():
             fields[key] = allowed(field, skips_lists, is_partial)
-            if is_partial or shape.may_lack(key) or field.is_only_quote:
+            if is_partial or shape.may_lack(key) or field.is_only_quote or field.kinds:
                 fields[key] = {"anyOf": [fields[key], NULL]}
         required = list(filter(shape.requires, fields))
         return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
     if shape.kinds:  # the model may copy the words, or write their value
-        return {"type": ["string", "null", "number"] if "number" in shape.kinds else ["string", "null"]}
+        types = ["string", "number"] if "number" in shape.kinds else ["string"]
+        return {"type": [*types, "null"] if shape.is_nullable else types}
     if shape.is_only_quote:
         return {"anyOf": [shape.source, {"type": "number"}]}  # models write 4 where the quote is "4"
     return {"allOf": [shape.source]}

@@ -16,12 +16,14 @@ from minigen.core.errors import MinigenError, RequestError
 from minigen.engine.request import Prompt, Request, Result
 from minigen.extract.chunks import Span, cut, paragraphs, whole_records
 from minigen.extract.grounding import Grounder
+from minigen.extract.mentions import HALF_WIDTH
 from minigen.extract.nodes import Node, loads
 from minigen.extract.questions import SHORT_TEXT, Query, Question, allowed
 
 ProgressCallback = Callable[[int, int], object]  # is told how many chunks have been read, and of how many
 BATCHES_AHEAD = 3  # of requests that are open, so that the batch stays full while one long answer is awaited
 MIN_TOKENS = 16  # for a chunk and its answer
+FULL_WIDTH_NUMBER = re.compile("[０-９]+(?:[，．][０-９]+)*")  # Granite reads ４５，０００ as 4500, and 45,000 rightly
 KEY_OR_SCALAR = re.compile(rb'"(?:[^"\\]|\\.)*"(?P<colon>\s*:)?|[^\s"\[\]{},]+')
 
 
@@ -30,9 +32,6 @@ class ChunkRequest:
     question: Any  # a `Question` or a `Query`
     chunk: Span
     constraint: JsonSchema
-
-    def on(self, chunk: Span) -> "ChunkRequest":
-        return replace(self, chunk=chunk)
 
 
 class Reader:
@@ -114,7 +113,8 @@ class Reader:
         return self.engine.stream(self.prompt(request.question, text), **options)
 
     def prompt(self, question: Question | Query, text: str) -> Prompt:
-        messages = with_system(question.messages(text), self.system)
+        legible = FULL_WIDTH_NUMBER.sub(lambda number: number[0].translate(HALF_WIDTH), text)
+        messages = with_system(question.messages(legible), self.system)
         if self.can_chat:
             return messages
         return self.engine._encode_plainly("".join(message["content"] + "\n\n" for message in messages))

@@ -16,7 +16,7 @@ from minigen.constraint.json_schema import ArgumentsSchema
 from minigen.core.errors import ConstraintError
 from minigen.core.load import Json
 from minigen.core.terms import derive_all
-from minigen.schema.classes import NUMERAL, OWN_PATTERN
+from minigen.schema.classes import NUMERAL
 from minigen.schema.document import MAPS_OF_SCHEMAS, Document, Place
 
 MAX_RATING_RANGE = 10
@@ -73,10 +73,6 @@ class Shape:
         return {key: self._inner(schema) for key, schema in self.keywords.get("properties", {}).items()}
 
     @cached_property
-    def patterns(self) -> dict[str, "Shape"]:
-        return {key: self._inner(schema) for key, schema in self.keywords.get("patternProperties", {}).items()}
-
-    @cached_property
     def item(self) -> "Shape":
         """The shape of whatever `properties` or a tuple's prefix does not describe."""
         names = ("additionalItems", "items", "additionalProperties")
@@ -91,7 +87,8 @@ class Shape:
     def at(self, step: str | int) -> "Shape":
         if isinstance(step, int):
             return self._inner(self.prefix[step]) if step < len(self.prefix) else self.item
-        matching = (field for pattern, field in self.patterns.items() if _is_found(pattern, step))
+        patterns = self.keywords.get("patternProperties", {})
+        matching = (self._inner(patterns[pattern]) for pattern in patterns if _is_found(pattern, step))
         return self.fields.get(step) or next(matching, self.item)
 
     def narrowed(self, text: str) -> "Shape":
@@ -164,10 +161,6 @@ class Shape:
     @cached_property
     def is_decimal(self) -> bool:
         return NUMERAL in self.keywords or any(branch.is_decimal for branch in self.branches)
-
-    @property
-    def is_python_type(self) -> bool:
-        return OWN_PATTERN in self.keywords
 
     @property
     def is_only_quote(self) -> bool:

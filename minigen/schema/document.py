@@ -36,8 +36,7 @@ class Document:
             raise self.child(self.root, "$schema").error("draft 3 is not supported")
 
     def child(self, place: Place, key: str | int) -> Place:
-        step = str(key).replace("~", "~0").replace("/", "~1")
-        return self._place(place.value[key], f"{place.pointer}/{step}", place.base)
+        return self._place(place.value[key], place.pointer + pointer_step(key), place.base)
 
     def resolve(self, reference: Place) -> Place:
         uri, fragment = urldefrag(_join(reference.base, reference.value))
@@ -91,6 +90,10 @@ class Document:
                 elif keyword not in HOLDS_DATA:
                     places.append(inner)
         return named
+
+
+def pointer_step(key: str | int) -> str:
+    return "/" + str(key).replace("~", "~0").replace("/", "~1")
 
 
 def _join(base: str, reference: str) -> str:

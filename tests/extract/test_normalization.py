@@ -15,6 +15,7 @@ import minigen
 from minigen.extract import mentions
 from tests import generators
 from tests.extract.readers import MAYBE, STRING, checked, listing, reading, record, scalars
+from tests.scripted import scripted, writes
 
 DATE, NUMBER = {"type": "string", "format": "date"}, {"type": "number"}
 
@@ -227,6 +228,8 @@ def test_a_rating_is_a_judgement(folder, highest, value):
         (float, "Add 1 1/2 cups.", 1.5, 1.5),
         (float, "Add 1/2 cup.", "1/2", 0.5),
         (int, "合計 ４５，０００円", 45_000, 45_000),
+        (float, "Add 1/2 cup.", 1.5, 0.5),
+        (int, "It pays $150-250k.", 250, 250_000),
         (int, "値引 －５００円", -500, -500),
         (Decimal, "Total 102.40", 102.4, Decimal("102.40")),
         (int, "It pays $150-250k.", "150", 150_000),
@@ -349,3 +352,21 @@ def test_each_figure_is_what_its_span_states(folder, seed):
     for pointer, value in scalars(json.loads(result.text)):
         if value is not None:
             assert stated[text[slice(*result.spans[pointer])]] == value
+
+
+def test_the_model_is_shown_full_width_digits_in_ascii_and_a_quote_keeps_its_own(folder):
+    engine = reading(folder, lambda chunk: {"room": re.search(r"[0-9]+号室", chunk)[0]})
+    assert checked(engine, "場所は１２号室です。", record(room=STRING)).value == {"room": "１２号室"}
+
+
+def test_a_list_of_numbers_is_never_offered_null(folder):
+    wishes = writes('{"bugs": [null, null]}', after="\nassistant:")
+    engine = scripted(folder, wishes)
+    result = engine.extract("Closes #42.", record(bugs=listing({"type": "integer"})), max_tokens=20)
+    assert b"[null" not in b"".join(engine.vocabulary.tokens[token] for token in result.tokens)
+
+
+def test_words_that_the_model_cannot_translate_may_still_have_a_scale(folder):
+    answers = {"it": "2 mil millones", "english": "2 mil millones", "number": 2_000_000_000}
+    result = reading(folder, lambda _: answers).extract("Son 2 mil millones.", record(it={"type": "integer"}))
+    assert result.value == {"it": 2_000_000_000}
