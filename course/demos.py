@@ -153,7 +153,7 @@ def batch(mine, folder, text="The best thing about the sea is"):
         seconds.append(time.perf_counter() - started)
     for (prompt, pattern), request in zip(questions, requests):
         answer = mine.text_of(model, request.answer).decode(errors="replace")
-        print(f"{prompt} ...{answer!r}" + (f"  under {pattern.strip()}" if pattern else ""))
+        print(f"{prompt} ...{answer!r}" + (f"  under {pattern.replace(' ', '␣')}" if pattern else ""))
     print(f"The first request alone took {seconds[0]:.1f} seconds. All eight together took {seconds[1]:.1f}.")
 
 

@@ -146,9 +146,8 @@ def mlp(x: mx.array, gate_proj: mx.array, up_proj: mx.array, down_proj: mx.array
 def layer(model: Model, number: int, x: mx.array, positions: mx.array, attend: Attend) -> mx.array:
     """Step 3. The residual stream x [T, hidden] after one layer. Call attend(number, q, k, v), and not `attention`.
 
-    The names in model.weights start with f"layers.{number}." and go on with input_layernorm, self_attn.q_proj (k_proj,
-    v_proj, o_proj), post_attention_layernorm and mlp.gate_proj (up_proj, down_proj). model.config has "head_dim",
-    "rms_norm_eps" and "rope_theta".
+    The weights have names such as f"layers.{number}.self_attn.o_proj", which chapter 3 lists in full. model.config
+    has "head_dim", "rms_norm_eps" and "rope_theta".
     """
     raise NotImplementedError("step 3: write layer")
 
@@ -186,8 +185,8 @@ def sample(logits: mx.array, temperature: float, top_k: float, top_p: float, see
     """Step 5. Draw a token, as an array of shape [], from logits [V], some of which may be minus infinity.
 
     A temperature of 0 takes the best. Otherwise divide by it, keep the top_k best tokens, and of those the fewest best
-    whose probabilities, among what is left, add up to at least top_p. top_p is above 0, and either may be math.inf.
-    Draw with mx.random.categorical(scores, key=mx.random.key(seed)).
+    whose probabilities, among what is left, add up to at least top_p. top_p is above 0. top_k and top_p may each
+    be math.inf, which keeps all. Draw with mx.random.categorical(scores, key=mx.random.key(seed)).
     """
     raise NotImplementedError("step 5: write sample")
 
@@ -400,9 +399,9 @@ def masks(next_state: mx.array, requests: list[Request]) -> mx.array:
 def step(model: Model, next_state: mx.array, requests: list[Request], allowed: mx.array) -> None:
     """Step 8. Give each request one token that its row of allowed [requests, V] permits, and move its state on.
 
-    Make one pass for all of them, and one gather for their next states. Each draw needs a seed of its own:
-    abs(hash((request.seed, len(request.answer)))). A request is done after an end token, which is not added to its
-    answer, or once its answer has max_tokens.
+    Make one pass for all of them, by giving next_logits each whole text: prompt + answer. Make one gather for their
+    next states. Each draw needs a seed of its own: abs(hash((request.seed, len(request.answer)))). A request is done
+    after an end token, which is not added to its answer, or once its answer has max_tokens.
     """
     raise NotImplementedError("step 8: write step")
 

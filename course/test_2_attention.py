@@ -1,21 +1,21 @@
 import mlx.core as mx
 import pytest
 
+CAUSAL = (
+    "divide the scores by sqrt(head_dim), and give softmax axis=-1. A query sees the keys up to and including its own. "
+    "Give the others a score of minus infinity"
+)
+
 
 @pytest.mark.parametrize(
     ("queries", "keys", "kv_heads", "hint"),
     [
-        (
-            1,
-            6,
-            4,
-            "divide the scores by sqrt(head_dim), and take the softmax over the keys. A lone query is the last token",
-        ),
-        (6, 6, 4, "a query sees its own key and those before it. Give the others a score of minus infinity"),
+        (6, 6, 4, CAUSAL),
+        (1, 6, 4, "query i is at position len(k) - len(q) + i, so a lone query is the last token, and sees every key"),
         (2, 6, 4, "the queries belong to the last tokens: of 2 queries and 6 keys, the first query sees 5 keys"),
         (6, 6, 2, "neighbouring heads share a kv_head, as in 0, 0, 1, 1. mx.repeat does that, and mx.tile does not"),
     ],
-    ids=["one query", "causal", "fewer queries than keys", "grouped queries"],
+    ids=["causal", "one query", "fewer queries than keys", "grouped queries"],
 )
 def test_attention(mine, same, noise, queries, keys, kv_heads, hint):
     q, (k, v) = noise(queries, 4, 8), noise(2, keys, kv_heads, 8)

@@ -15,6 +15,7 @@ def test_rope(mine, same, noise):
     x = noise(5, 2, 8)
     expected = mx.fast.rope(x.swapaxes(0, 1), 8, traditional=False, base=500, scale=1, offset=3).swapaxes(0, 1)
     hint = "a pair is places i and i + half, not two neighbours. (a, b) becomes (a cos - b sin, a sin + b cos)"
+    hint += ". Take the angles from `positions`, which need not start at 0"
     same(mine.rope(x, mx.arange(3, 8), 500), expected, "rope's [token, head, place]", hint)
 
 
@@ -35,6 +36,7 @@ def test_layer(mine, model, engine, same, number):
     yours = mine.layer(model, number, states[number], mx.arange(len(TOKENS)), attend)
     assert called == [number], "Hint: call `attend` once, with the layer's number"
     hint = "rotate q and k but not v, norm before each half, and add each half's result to x as it was before the norm"
+    hint += ". Apply every matrix as x @ weight.T, even a square one"
     same(yours, states[number + 1], f"the output [token, place] of layer {number}", hint)
 
 

@@ -10,7 +10,12 @@ LOGITS, DRAWS, ALL = [0.0, 2.0, -1.0, 1.0], 600, math.inf  # the probabilities a
     ("logits", "settings", "expected", "hint"),
     [
         (LOGITS, (0, ALL, ALL), [0, 1, 0, 0], "a temperature of 0 takes the best token"),
-        (LOGITS, (1, ALL, ALL), [0.09, 0.64, 0.03, 0.24], "use the seed, and return the token's id, not its rank"),
+        (
+            LOGITS,
+            (1, ALL, ALL),
+            [0.09, 0.64, 0.03, 0.24],
+            "give categorical scores, not probabilities, and the seed. Return the token's id, not its rank",
+        ),
         (LOGITS, (0.5, ALL, ALL), [0.02, 0.86, 0.002, 0.12], "divide the logits by the temperature"),
         (LOGITS, (1, 2, ALL), [0, 0.73, 0, 0.27], "keep exactly top_k tokens"),
         (

@@ -35,4 +35,6 @@ def test_the_derivatives_come_to_an_end(mine, pattern):
     for _ in range(12):
         found |= {mine.derive(term, byte) for term in found for byte in b"ha!b"}
         assert len(found) < 10, f"{pattern} has ever more derivatives. Hint: build terms with cat, any_of and repeat"
-    assert mine.EMPTY in found, "Hint: a text that cannot match must lead to EMPTY itself"
+    assert mine.EMPTY in found, (
+        "Hint: a dead end must be EMPTY itself. Build terms with cat and any_of, not with classes"
+    )

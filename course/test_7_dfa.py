@@ -8,6 +8,7 @@ PATTERNS = ["(ha)+!", r"\d{1,3}(é|山)?", "a{3,12}", "(true|false|null)", '"[^"
 
 def test_the_table_of_a_laugh(mine):
     table, accepting, [start] = mine.compile_dfa([mine.parse("(ha)+!")])
+    assert isinstance(table, mx.array) and isinstance(accepting, mx.array), "Hint: table and accepting are mx.arrays"
     assert table.shape == (6, 256), "Hint: there are four states beside DEAD and FREE, each with a column for each byte"
     assert table[mine.DEAD].tolist() == [mine.DEAD] * 256 and not accepting[mine.DEAD], "Hint: state 0 must be EMPTY"
     assert table[mine.FREE].tolist() == [mine.FREE] * 256 and accepting[mine.FREE], (
@@ -48,7 +49,7 @@ def test_each_state_allows_the_tokens_that_minigen_does(mine, model, engine, pat
         for token, is_allowed in enumerate(guide.mask(theirs).tolist() + [False] * 3):
             piece, following = model.vocabulary[token], rows[state][token]
             hint = (
-                "run all of its bytes in order"
+                "run all of its bytes in order, and no more: any padding must leave the state as it is"
                 if piece
                 else "the end token is allowed just at a match, and other tokens without bytes never"
             )

@@ -77,7 +77,7 @@ def _read_unknown_words(reader: Reader, cases: list[Pending]) -> None:
         case.candidates = []
     worth_translating = [case for case in cases if possible[case] or _may_be_spelled_out(case)]
     for case, english in _ask(reader, worth_translating, _translation):
-        if english in (None, case.words):  # they are English already, or beyond the model
+        if not english or english in reader.text[slice(*case.leaf.chunk)]:  # English already, or beyond the model
             continue
         read = mentions.candidates_in(case.leaf.kinds, english)
         if possible[case]:
