@@ -79,6 +79,7 @@ def loading_once():
 @each(PAGES)
 @pytest.mark.usefixtures("loading_once")
 @mock.patch.dict(os.environ)
+@pytest.mark.heavy
 def test_examples_print_what_is_shown_and_exercises_can_be_solved(path):
     random.seed(0)
     variables = {"__name__": __name__}

@@ -49,6 +49,7 @@ def test_each_block_of_python_runs(path, any_model, monkeypatch):
 
 @each(EXAMPLES)
 @pytest.mark.usefixtures("any_model")
+@pytest.mark.heavy
 def test_each_example_runs_and_is_listed(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out and (path, "") in links(ROOT / "examples/README.md")

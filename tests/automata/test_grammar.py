@@ -34,6 +34,7 @@ def random_grammars(rng, count):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.heavy
 def test_random_grammars_agree_with_another_parser(seed, vocabulary):
     rng = random.Random(seed)
     for source, grammar in random_grammars(rng, 15):

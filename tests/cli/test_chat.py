@@ -39,9 +39,7 @@ def test_a_file_comes_before_the_prompt(command, monkeypatch, tmp_path):
 def test_pasted_lines_are_one_turn_and_help_is_no_turn(folder):
     with Terminal("chat", "--model", folder, "--regex", "Z{3}") as terminal:
         terminal.type(b"", b"> ")
-        shown = terminal.type(b"one\rtwo\rthree\r", b"ZZZ") + terminal.type(b"/help\r", b"shows this")
-        if not shown.endswith(b"> "):  # a Ctrl-D that comes before the prompt is lost, as readline changes the mode
-            shown += terminal.type(b"", b"> ")
+        shown = terminal.type(b"one\rtwo\rthree\r", b"ZZZ") + terminal.type(b"/help\r", b"shows this.\r\n> ")
         terminal.type(b"\x04", b"")
         assert terminal.wait() == 0 and (shown + terminal.shown).count(b"ZZZ") == 1
 

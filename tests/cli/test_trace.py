@@ -84,6 +84,7 @@ def answering(folder, *texts, **options):
     return finished(scripted(folder, writes(*texts, after="assistant:")), "Go.", **options)
 
 
+@pytest.mark.heavy
 def test_the_figures_are_those_of_the_engine(command, engine, browser, find, tmp_path):
     pattern, page = r"[a-z]{4} \d{3}", tmp_path / "page.html"
     plain = command("generate", "Hello.", "--regex", pattern, "--system", "Be brief.")[1]
@@ -237,6 +238,7 @@ def test_a_thought_and_a_call(opened, find, tmp_path):
         ("ZZZ", minigen.Regex("ZZZ|x|y"), 1, "the answer must finish within the token limit"),
     ],
 )
+@pytest.mark.heavy
 def test_why_a_token_is_forbidden(folder, opened, wanted, constraint, max_tokens, why):
     assert f"{why}. So" in opened(answering(folder, wanted, constraint=constraint, max_tokens=max_tokens))
 

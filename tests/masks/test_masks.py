@@ -73,6 +73,7 @@ def test_schema_masks_equal_a_plain_loop(schema, walked):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.heavy
 def test_random_masks_equal_a_plain_loop(seed, walked):
     vocabulary, rng = walked, random.Random(seed)
     for _ in range(5):
@@ -124,6 +125,7 @@ BUDGETED = [
 
 
 @pytest.mark.parametrize("schema", SCHEMAS + BUDGETED)
+@pytest.mark.heavy
 def test_the_budget_s_mask_equals_a_plain_loop(schema, walked):
     guide, rng = JsonSchema(schema, extra_keys=True).compile(walked)._guide, random.Random(0)
     for spare in (1, 6):

@@ -245,6 +245,7 @@ TWO_READINGS = {
     ],
     ids=lambda value: str(value)[:30],
 )
+@pytest.mark.heavy
 def test_large_schemas(schema, text, vocabulary):
     guide = JsonSchema(schema).compile(vocabulary)
     state = guide.start

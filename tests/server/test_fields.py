@@ -50,6 +50,7 @@ def places(value):
 
 
 @pytest.mark.parametrize("path", BODIES)
+@pytest.mark.heavy
 def test_an_odd_value_in_any_place(client, path):
     rng, body = random.Random(0), copy.deepcopy(BODIES[path] | COMMON)
     if "prompt" in body:

@@ -31,6 +31,7 @@ class Script:
         return [b"a"]
 
 
+@pytest.mark.heavy
 def test_a_schema_request_joins_a_long_plain_one_on_one_thread(folder):
     script = Script()
     engine = scripted(folder, script, drafting=False)
