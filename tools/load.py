@@ -29,7 +29,7 @@ import tiny
 
 TIMEOUT = 120
 MAX_MEGABYTES, MAX_LATE_GROWTH = 400, 1.05  # the growth is that of the last three tenths of the run
-LATE_THREADS = 3  # these start on first need, and stay: one that steps, and two native ones
+LATE_THREADS = 3  # these start on first need, and stay: MLX's own, one for each of its streams
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 KINDS = {"plain": 30, "schema": 25, "new pattern": 10, "grammar": 5, "tool": 5, "get": 5, "bad": 10, "hang up": 10}
 SCHEMAS = [

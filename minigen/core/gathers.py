@@ -1,4 +1,8 @@
-"""Gathers for the DFA's table. They run on the CPU whatever device the model is on, and any thread may ask for them."""
+"""Gathers for the DFA's table. They run on the CPU whatever device the model is on, and any thread may ask for them.
+
+Each operation here stays on one stream. `mx.flatten` and `bytes` of an array do not: they give the calling thread a
+stream of its own, whose native thread then outlives it.
+"""
 
 import atexit
 import os
@@ -23,7 +27,7 @@ def gather(values: mx.array, rows: mx.array, columns: mx.array | None = None) ->
     """`values[rows]` or `values[rows, columns]`. On the CPU, this way of writing it is ten times as fast."""
     if columns is not None:
         row_starts = mx.multiply(rows, mx.array(values.shape[1]), stream=cpu.stream)
-        values, rows = mx.flatten(values, stream=cpu.stream), mx.add(row_starts, columns, stream=cpu.stream)
+        values, rows = values.reshape(-1, stream=cpu.stream), mx.add(row_starts, columns, stream=cpu.stream)
     return mx.take_along_axis(values, rows, axis=0, stream=cpu.stream)
 
 
@@ -31,7 +35,7 @@ def as_bytes(*results: mx.array) -> list[bytes]:
     """Wait for the work that `gather` has begun."""
     with cpu.turn:
         mx.eval(results)
-        return [bytes(result) for result in results]
+        return [bytes(view(result)) for result in results]
 
 
 def view(values: mx.array) -> memoryview:

@@ -138,9 +138,8 @@ class EngineThread:
 
     def _run(self) -> None:
         mx.set_default_stream(self.stream)  # or MLX would make one more for this thread
-        with mx.stream(self.stream):
-            while not self._is_stopping:
-                self._turn()
+        while not self._is_stopping:
+            self._turn()
         self._has_stopped = True
         while not self._calls.empty():
             self._refuse(self._calls.get()[1])
@@ -154,10 +153,10 @@ class EngineThread:
         least = 0 if self._waiters else 1
         for _ in range(max(self._calls.qsize(), least)):
             function, reply = self._calls.get()
-            reply.put(_outcome(function))
+            reply.put(self._outcome(function))
         self._answer_waiters(None)
         if self._waiters and not self._is_stopping:
-            self._answer_waiters(_outcome(self._take_step)[1])
+            self._answer_waiters(self._outcome(self._take_step)[1])
 
     def _answer_waiters(self, error: BaseException | None) -> None:
         for reply, is_done in list(self._waiters.items()):
@@ -169,9 +168,9 @@ class EngineThread:
         self._step()
         self._steps += 1
 
-
-def _outcome(function: Callable[[], T]) -> tuple[T | None, BaseException | None]:
-    try:
-        return function(), None
-    except BaseException as error:
-        return None, error
+    def _outcome(self, function: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+        try:
+            with mx.stream(self.stream):  # the default device belongs to the process, and the app may have changed it
+                return function(), None
+        except BaseException as error:
+            return None, error

@@ -117,6 +117,21 @@ def test_engines_leave_no_threads(folder):
     assert late <= early + 3
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_thread_that_made_a_mask_leaves_no_native_one(folder):
+    script = """
+        import minigen, os, sys
+        from minigen.engine import slow
+        engine, slow.SECONDS_IN_STEP = minigen.load(sys.argv[1]), 0  # so each new mask gets a thread
+        for number in range(10):
+            engine.generate("a", constraint=minigen.Regex(f"[a-z]x[^{chr(300 + number)}]{{1,40}}"), max_tokens=8)
+            if number in (0, 9):
+                print(len(os.listdir("/proc/self/task")))
+    """
+    early, late = map(int, in_a_new_process(script, folder).split())
+    assert late <= early + 1
+
+
 MASKING = """
         import itertools, minigen, os, signal, sys, threading
         vocabulary = minigen.Vocabulary.from_file(sys.argv[1] + "/tokenizer.json", eos_ids=[1])
