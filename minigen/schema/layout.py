@@ -63,7 +63,7 @@ class Layout(metaclass=Interned):
         self.others, self.everything = 1 << len(keys), (2 << len(keys)) - 1
         self.unconditional = Unconditional(rules)
         self.required, self.ordered = self.bits(self.unconditional.required), self.bits(ordered)
-        self.declared = self.bits(keys[:declared]) | self.others
+        self.declared = self.bits(keys[:declared]) | self.others | self.required  # a negation may require a key
 
         compound = [rule for rule in conjuncts(rules) if not isinstance(rule, Member)]  # `unconditional` has the rest
         counts = [(fact, holds) for rule in compound for fact, holds in facts(rule) if isinstance(fact, AtLeast)]

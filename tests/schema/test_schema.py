@@ -252,3 +252,8 @@ def test_large_schemas(schema, text, vocabulary):
     for token in [*(vocabulary.tokens.index(bytes([byte])) for byte in text.encode()), 1]:
         assert guide.mask(state)[token]
         state = guide.advance(state, token)
+
+
+def test_a_key_that_only_a_negation_requires_can_be_written():
+    schema = {"type": "object", "properties": {"a": {}}, "not": {"properties": {"b": {"type": "string"}}}}
+    assert JsonSchema(schema).matches('{"b":0}') and not JsonSchema(schema).matches("{}")
