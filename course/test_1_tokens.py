@@ -6,7 +6,11 @@ from minigen.core.encoder import open_encoder
 
 
 def vocabulary_of(mine, folder):
-    return mine.token_bytes(json.loads((folder / "tokenizer.json").read_text()), 400)
+    try:
+        return mine.token_bytes(json.loads((folder / "tokenizer.json").read_text()), 400)
+    except KeyError as error:
+        hint = "if it is a letter of a spelling, check that exactly 68 bytes are not printable, 173 among them"
+        pytest.fail(f"The key {error} was not found. Hint: {hint}.")
 
 
 def test_each_id_has_bytes(mine, folder):
