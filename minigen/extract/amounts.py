@@ -186,7 +186,8 @@ def _mention(text: str, group: list[Part], within: Span) -> Mention:
     for pattern, scale in SUFFIXES.items():
         if re.fullmatch(pattern, suffix, re.IGNORECASE):
             scaled = [size * scale for size in sizes]
-            sizes = scaled if is_money or len(suffix) >= SURE_SUFFIX else sizes + scaled
+            is_thousands = suffix == "k" and " " not in text[start:end]  # 250k, unlike 250K, which may be kelvins
+            sizes = scaled if is_money or is_thousands or len(suffix) >= SURE_SUFFIX else sizes + scaled
     negatives = [size.copy_negate() for size in sizes]
     if (before["bracket"] and after["bracket"]) or before["gap"]:  # an accountant's minus, or an aside or a bullet
         is_amount = is_money or not text[start:end].isalnum()  # unlike the year in "Smith (2006)"

@@ -32,7 +32,17 @@ _DOUBTFUL += (
 MAY_SCALE = re.compile(
     rf"(?: ?{CURRENCY})?\s?(?:(?i:{_DOUBTFUL})\b|ダース|[A-Za-z]*(?![\0-\x7f\u3000-\u9fff]){LETTER})"
 )
-WITH_OPERATORS = re.compile(r"-?[\d.]+(?:[\^:]-?\d+)+")  # 2^10 or 3:45, of which no part is a number by itself
+_NUMBER, _SHARES = "|".join(amounts.WORDS), "third|fourth|fifth|sixth|seventh|eighth|ninth|tenth"
+# Code does not convert these, and no part of one is a number by itself.
+COMPOUND = re.compile(
+    rf"""-?[\d.]+(?:[\^:]-?\d+)+                                      # 2^10, or 3:45
+    | \bone[- ](?:{_SHARES})\b(?!-|[ ]party)                          # one third
+    | \b(?:{_NUMBER})[- ](?:(?:{_SHARES})s|quarters[ ]of[ ]an?)\b     # two thirds
+    | \b(?:{_NUMBER})[ ]point(?:[ ](?:{_NUMBER})\b)+                  # two point five
+    | \d[ ](?:billion[ ]\d+[ ]million|[bm]illion[ ]\d+[ ]thousand)    # 2 million 500 thousand
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 class Phrase(NamedTuple):
@@ -88,9 +98,7 @@ def phrase_at(kinds: Kinds, text: str, place: Span, found: list[Mention]) -> Phr
     with_next_words = (start, next_words.end() if next_words else end)
     is_passage = len(text[slice(*place)].split()) > MAX_WORDS
     if "number" in kinds:
-        if any(
-            overlap(each.span(), mention.span) for each in WITH_OPERATORS.finditer(text, max(start - 9, 0), end + 9)
-        ):
+        if any(overlap(each.span(), mention.span) for each in COMPOUND.finditer(text, max(start - 30, 0), end + 30)):
             return Phrase(mention.span, [], True)
         if not is_passage and re.search(f"{LETTER}{{4}}|[a-z] [a-z]", text[place[0] : start]):  # "uno sobre 20"
             return Phrase(_around([place, with_next_words]), mentions, False)
